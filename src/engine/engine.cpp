@@ -1,0 +1,227 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+namespace dtr::engine {
+
+Engine::Engine(Backend& backend, std::unique_ptr<Policy> policy)
+    : backend_(backend), policy_(std::move(policy)) {}
+
+Engine::~Engine() {
+  std::unordered_set<Operator*> operators;
+  for (Value* value : values_) {
+    operators.insert(value->producer);
+    delete value;
+  }
+  for (Operator* op : operators) delete op;
+}
+
+void Engine::set_policy(std::unique_ptr<Policy> policy) { policy_ = std::move(policy); }
+
+void Engine::set_observer(Observer* observer) {
+  observer_ = observer;
+  if (observer == nullptr) return;
+  Event event;
+  event.kind = Event::Kind::kConstant;
+  for (const Value* value : values_) {
+    if (!value->live || value->external) continue;
+    event.value = value->id;
+    event.bytes = value->resident ? value->bytes : 0;
+    observer->on_event(event);
+  }
+}
+
+void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t /*signature*/) {
+  for (Value* input : inputs) lock(*input);
+  try {
+    restore_locked(inputs);
+  } catch (...) {
+    abandon_call(inputs);
+    throw;
+  }
+}
+
+void Engine::abandon_call(std::span<Value* const> inputs) {
+  for (Value* input : inputs) unlock(*input);
+}
+
+void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> externals,
+                      const CallInfo& info, std::span<NewValue> results,
+                      std::unique_ptr<Payload> payload) {
+  counters_.base_cost += info.cost;
+  event_.call = info;
+  event_.inputs.clear();
+  event_.results.clear();
+  for (Value* input : inputs) {
+    input->last_use = now();
+    // Another thread may have taken it out of the trace while the call ran.
+    if (input->live && !input->external) event_.inputs.push_back(input->id);
+  }
+
+  if (!results.empty()) {
+    auto* op = new Operator{.name = info.name, .cost = info.cost, .payload = std::move(payload)};
+    ++operator_count_;
+    op->inputs.reserve(inputs.size() + externals.size());
+    for (const auto group : {inputs, externals}) {
+      for (Value* input : group) {
+        input->consumers.push_back({op, op->inputs.size()});
+        op->inputs.push_back({input, input->consumers.size() - 1});
+      }
+    }
+    op->outputs.reserve(results.size());
+    for (NewValue& result : results) {
+      if (result.overwrites >= 0) {
+        Value& old = *inputs[result.overwrites];
+        set_resident(old, false);
+        mark_dead(old);
+      }
+      Value& value = add_value(result.bytes, std::move(result.payload));
+      value.producer = op;
+      recomputable_bytes_ += value.bytes;
+      set_resident(value, true);
+      op->outputs.push_back({&value, value.bytes, result.overwrites});
+      event_.results.push_back({value.id, value.bytes, result.overwrites});
+      result.value = &value;
+    }
+  }
+  abandon_call(inputs);
+  emit(Event::Kind::kCall);
+}
+
+Value& Engine::add_constant(Bytes bytes, std::unique_ptr<Payload> payload) {
+  Value& value = add_value(bytes, std::move(payload));
+  set_resident(value, true);
+  emit(Event::Kind::kConstant, value.id, bytes);
+  return value;
+}
+
+Value& Engine::add_external(std::unique_ptr<Payload> payload) {
+  Value& value = add_value(0, std::move(payload));
+  value.external = true;
+  value.resident = true;
+  return value;
+}
+
+void Engine::release(Value& value) {
+  const ValueId id = value.id;
+  const bool traced = !value.external;
+  mark_dead(value);
+  if (value.resident && value.producer != nullptr && value.locks == 0) free(value);
+  collect(value);
+  drain_garbage();
+  if (traced) emit(Event::Kind::kRelease, id);
+}
+
+void Engine::pin(Value& value) {
+  restore(value);
+  value.pinned = true;
+  update_pool(value);
+  emit(Event::Kind::kPin, value.id);
+}
+
+void Engine::keep(Value& value) {
+  restore(value);
+  if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
+  resident_bytes_ -= value.bytes;
+  value.bytes = 0;
+  value.external = true;
+  detach_from_producer(value);
+  update_pool(value);
+  drain_garbage();
+  emit(Event::Kind::kKeep, value.id);
+}
+
+void Engine::hand_over(Value& value) {
+  restore(value);
+  const ValueId id = value.id;
+  set_resident(value, false);
+  mark_dead(value);
+  collect(value);
+  drain_garbage();
+  emit(Event::Kind::kHandOver, id);
+}
+
+bool Engine::evict(Value& value) {
+  if (value.pool_index != Value::kNowhere) try_evict(value);
+  emit(Event::Kind::kEvict, value.id);
+  return !value.resident;
+}
+
+void Engine::note_untracked(std::span<const Bytes> peaks, Bytes level) {
+  event_.peaks.assign(peaks.begin(), peaks.end());
+  emit(Event::Kind::kUntracked, 0, level);
+}
+
+void Engine::note_backward() { emit(Event::Kind::kBackward); }
+
+void Engine::note_step() { emit(Event::Kind::kStep); }
+
+Value& Engine::add_value(Bytes bytes, std::unique_ptr<Payload> payload) {
+  return *values_.emplace_back(new Value{.id = next_id_++,
+                                         .bytes = bytes,
+                                         .last_use = now(),
+                                         .live = true,
+                                         .index = values_.size(),
+                                         .payload = std::move(payload)});
+}
+
+void Engine::mark_dead(Value& value) {
+  if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
+  value.live = false;
+  value.pinned = false;
+}
+
+void Engine::detach_from_producer(Value& value) {
+  Operator* op = std::exchange(value.producer, nullptr);
+  if (op == nullptr) return;
+  for (Operator::Output& output : op->outputs) {
+    if (output.value == &value) output.value = nullptr;
+  }
+  collect(*op);
+}
+
+void Engine::collect(Value& value) {
+  if (value.live || value.locks > 0 || !value.consumers.empty()) return;
+  if (value.resident && !value.external) free(value);
+  if (value.temporary) std::erase(temporaries_, &value);
+  detach_from_producer(value);
+  values_[value.index] = values_.back();
+  values_[value.index]->index = value.index;
+  values_.pop_back();
+  delete &value;
+}
+
+void Engine::collect(Operator& op) {
+  const auto has_value = [](const Operator::Output& output) { return output.value != nullptr; };
+  if (op.pending_replays == 0 && std::none_of(op.outputs.begin(), op.outputs.end(), has_value)) {
+    garbage_.push_back(&op);
+  }
+}
+
+void Engine::drain_garbage() {
+  while (!garbage_.empty()) {
+    const std::unique_ptr<Operator> op(garbage_.back());
+    garbage_.pop_back();
+    --operator_count_;
+    for (const Operator::Input& input : op->inputs) {
+      auto& consumers = input.value->consumers;
+      const Value::Use moved = consumers.back();
+      consumers[input.use] = moved;
+      moved.op->inputs[moved.input].use = input.use;
+      consumers.pop_back();
+      collect(*input.value);
+    }
+  }
+}
+
+void Engine::emit(Event::Kind kind, ValueId value, Bytes bytes) {
+  event_.kind = kind;
+  event_.value = value;
+  event_.bytes = bytes;
+  policy_->on_event(event_);
+  if (observer_ != nullptr) observer_->on_event(event_);
+}
+
+}  // namespace dtr::engine

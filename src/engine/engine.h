@@ -1,0 +1,132 @@
+// Dynamic Tensor Rematerialization (Kirisame et al., ICLR 2021), free of any tensor library.
+// A driver reports what the program does, and the engine evicts and recomputes through a Backend.
+// Not thread-safe. Nothing in it recurses, however long the history.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/backend.h"
+#include "engine/graph.h"
+#include "engine/policy.h"
+#include "engine/trace.h"
+
+namespace dtr::engine {
+
+struct Counters {
+  std::int64_t evictions = 0;
+  std::int64_t recomputed_ops = 0;
+  Nanos base_cost = 0;
+  Nanos recompute_cost = 0;
+  Nanos search_time = 0;  // Wall-clock time spent choosing victims and planning.
+};
+
+struct NewValue {
+  Bytes bytes = 0;
+  int overwrites = -1;  // An index into the call's inputs; see Result.
+  std::unique_ptr<Payload> payload;
+  Value* value = nullptr;  // Set by end_call.
+};
+
+class Engine {
+ public:
+  Engine(Backend& backend, std::unique_ptr<Policy> policy);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  void set_limit(Bytes limit) { limit_ = limit; }
+  // May be called between any two calls, with values alive.
+  void set_policy(std::unique_ptr<Policy> policy);
+  // A new observer first hears of each live value as a constant. Null removes it.
+  void set_observer(Observer* observer);
+
+  // Makes the inputs resident and locks them until end_call or abandon_call. Calls of several
+  // threads may be open at once. If a replay throws, nothing stays locked and no value is lost.
+  void begin_call(std::span<Value* const> inputs, std::uint64_t signature);
+  // Records the call, if it has results, as reading `inputs` and then `externals`. The results
+  // are live and resident.
+  void end_call(std::span<Value* const> inputs, std::span<Value* const> externals,
+                const CallInfo& info, std::span<NewValue> results,
+                std::unique_ptr<Payload> payload);
+  void abandon_call(std::span<Value* const> inputs);
+
+  // Evicts until `bytes` more fit under the limit. False if nothing is left to evict before that.
+  [[nodiscard]] bool make_room(Bytes bytes);
+  // Evicts the policy's next victim whatever the limit. False if there is none.
+  bool evict_one();
+
+  Value& add_constant(Bytes bytes, std::unique_ptr<Payload> payload);
+  Value& add_external(std::unique_ptr<Payload> payload);
+  // Frees the buffer at once, unless the value is a constant that an operator still reads.
+  void release(Value& value);
+  void pin(Value& value);
+  // Makes the value resident, then external: its history is dropped, and the driver holds the
+  // buffer for as long as the value exists. It stays live until it is released.
+  void keep(Value& value);
+  // Makes the value resident, gives its buffer to the driver to change, and releases it. The old
+  // contents stay recomputable. REQUIRES: value.producer.
+  void hand_over(Value& value);
+  // Returns whether the value is now evicted.
+  bool evict(Value& value);
+  // Makes the value resident without reporting an event. The next allocation may evict it.
+  void restore(Value& value);
+
+  // These only inform the policy and the observer.
+  void note_untracked(std::span<const Bytes> peaks, Bytes level);
+  void note_backward();
+  void note_step();
+
+  Bytes limit() const { return limit_; }
+  // The sum of the costs of all runs and replays so far.
+  Nanos now() const { return counters_.base_cost + counters_.recompute_cost; }
+  const Counters& counters() const { return counters_; }
+  Bytes resident_bytes() const { return resident_bytes_; }
+  // Of the live values that have a producer, resident or not.
+  Bytes recomputable_bytes() const { return recomputable_bytes_; }
+  std::size_t operator_count() const { return operator_count_; }
+  std::span<Value* const> values() const { return values_; }
+  std::span<Value* const> evictable() const { return pool_; }
+
+ private:
+  // engine.cpp: the graph.
+  Value& add_value(Bytes bytes, std::unique_ptr<Payload> payload);
+  void mark_dead(Value& value);
+  void detach_from_producer(Value& value);
+  void collect(Value& value);
+  void collect(Operator& op);
+  void drain_garbage();
+  void emit(Event::Kind kind, ValueId value = 0, Bytes bytes = 0);
+
+  // residency.cpp: locks, eviction and replay.
+  void lock(Value& value);
+  void unlock(Value& value);
+  void set_resident(Value& value, bool resident);
+  void update_pool(Value& value);
+  void free(Value& value);
+  bool try_evict(Value& value);
+  void restore_locked(std::span<Value* const> values);
+  void push_replay(Operator& op);
+  void pop_replay();
+  void replay(Operator& op);
+  void free_temporaries();
+
+  Backend& backend_;
+  std::unique_ptr<Policy> policy_;
+  Observer* observer_ = nullptr;
+  Bytes limit_ = kNoLimit;
+  Counters counters_;
+  Bytes resident_bytes_ = 0;
+  Bytes recomputable_bytes_ = 0;
+  ValueId next_id_ = 1;
+  std::size_t operator_count_ = 0;
+  std::vector<Value*> values_;  // Owns the values, and through them the operators.
+  std::vector<Value*> pool_;
+  std::vector<Value*> temporaries_;
+  std::vector<Operator*> replay_stack_;
+  std::vector<Operator*> garbage_;
+  Event event_;  // Reused, so that reporting allocates nothing.
+};
+
+}  // namespace dtr::engine

@@ -1,0 +1,68 @@
+// The history that makes recomputation possible. Only the engine changes it.
+//
+// A value exists while it is live, locked or read by an operator. An operator exists while one of
+// its results does.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "engine/types.h"
+
+namespace dtr::engine {
+
+struct Operator;
+
+// What a driver attaches to a value or an operator: a buffer, or the arguments of a call.
+struct Payload {
+  virtual ~Payload() = default;
+};
+
+// One version of one storage.
+struct Value {
+  struct Use {
+    Operator* op;
+    std::size_t input;
+  };
+  static constexpr std::size_t kNowhere = static_cast<std::size_t>(-1);
+
+  ValueId id = 0;
+  Bytes bytes = 0;
+  Operator* producer = nullptr;  // Null for a constant, which is always resident.
+  std::vector<Use> consumers;
+  Nanos last_use = 0;
+  int locks = 0;
+  bool resident = false;
+  bool live = false;  // The program still holds it.
+  bool pinned = false;
+  // A constant of no bytes that stands for memory which the driver holds, such as a weight. Traces
+  // omit it, so no decision may depend on it.
+  bool external = false;
+  bool temporary = false;             // Dead, and resident only because a replay made it.
+  std::size_t pool_index = kNowhere;  // Its place among the evictable values.
+  std::size_t index = 0;              // Its place among all values.
+  std::unique_ptr<Payload> payload;
+};
+
+struct Operator {
+  struct Input {
+    Value* value;
+    std::size_t use;  // Its place in value->consumers.
+  };
+  struct Output {
+    Value* value;  // Null once that value is gone or has become a constant.
+    Bytes bytes;
+    int overwrites;
+  };
+
+  std::string_view name;
+  Nanos cost = 0;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  int pending_replays = 0;
+  std::unique_ptr<Payload> payload;
+};
+
+}  // namespace dtr::engine

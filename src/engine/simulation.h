@@ -1,0 +1,46 @@
+// Drives an engine from a trace, with numbers in place of memory and kernels.
+#pragma once
+
+#include <string_view>
+
+#include "engine/trace.h"
+
+namespace dtr::engine {
+
+// Hears how a simulation goes, for plots.
+class Probe {
+ public:
+  virtual ~Probe() = default;
+  // `peak` is the most memory in use while the operator ran.
+  virtual void on_run(std::string_view name, Nanos cost, Bytes peak, bool replayed) = 0;
+  // A result of `producer` gained (positive) or lost its buffer. Constants have an empty name.
+  virtual void on_residency(std::string_view producer, Bytes change) = 0;
+};
+
+struct SimulationOptions {
+  Bytes limit = kNoLimit;
+  std::string_view policy = "auto";
+  // The simulation stops as thrashed once its slowdown passes this.
+  double max_slowdown = std::numeric_limits<double>::infinity();
+  Probe* probe = nullptr;
+};
+
+struct SimulationResult {
+  enum class Status : std::uint8_t { kOk, kOutOfMemory, kThrashed };
+
+  Status status = Status::kOk;
+  Bytes peak_bytes = 0;
+  Nanos base_cost = 0;  // Of the whole trace, even if the simulation stopped early.
+  Nanos recompute_cost = 0;
+  std::int64_t evictions = 0;
+  std::int64_t recomputed_ops = 0;
+  // Where the status is not kOk: the operator that was running, and the bytes that it needed in
+  // all.
+  std::string_view failed_operator;
+  Bytes needed_bytes = 0;
+};
+
+// REQUIRES: the trace uses only ids that are live at that point. Thread-safe.
+SimulationResult simulate(const Trace& trace, const SimulationOptions& options);
+
+}  // namespace dtr::engine

@@ -1,0 +1,73 @@
+// What a program does, as the engine sees it. A trace holds no eviction and no recomputation, so
+// it is the same at every budget. Logs store it, and the planner and the simulator replay it.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "engine/types.h"
+
+namespace dtr::engine {
+
+struct Result {
+  ValueId id = 0;
+  Bytes bytes = 0;
+  // The input whose buffer this result takes over without a copy, or -1. That input is released by
+  // the call itself.
+  int overwrites = -1;
+};
+
+// What is known of a call besides its inputs and results.
+struct CallInfo {
+  // Points to storage that outlives the engine; see intern().
+  std::string_view name;
+  // Equal for calls of one operator on the same shapes and types.
+  std::uint64_t signature = 0;
+  Nanos cost = 0;
+  // Each new high of the bytes that the call had allocated, results and workspace together, in
+  // rising order. Empty means that it allocated just its tracked results, all at once.
+  std::vector<Bytes> allocations;
+  // What a replay allocates first: copies of the untracked tensors that the operator writes.
+  Bytes replay_scratch = 0;
+  // For readers of a log; the engine ignores these two.
+  Bytes untracked_results = 0;
+  std::vector<int> constant_positions;
+};
+
+struct Event {
+  enum class Kind : std::uint8_t {
+    kCall,       // `call`, `inputs`, `results`. Without results it only reads its inputs.
+    kConstant,   // `value` of `bytes` appears. It cannot be recomputed.
+    kRelease,    // The program drops `value`.
+    kPin,        // `value` becomes resident and stays so until it is released.
+    kKeep,       // Engine::keep(value). Its bytes become untracked; the id does not appear again.
+    kHandOver,   // Engine::hand_over(value). Likewise.
+    kEvict,      // The program asks to evict `value`.
+    kUntracked,  // Memory outside the engine rose through `peaks`, and now stands at `bytes`.
+    kBackward,   // A backward pass begins.
+    kStep,       // A training step begins.
+  };
+
+  Kind kind = Kind::kCall;
+  ValueId value = 0;
+  Bytes bytes = 0;
+  std::vector<Bytes> peaks;
+  CallInfo call;
+  std::vector<ValueId> inputs;
+  std::vector<Result> results;
+};
+
+// A trace that wants its last live values resident ends with a kPin for each.
+using Trace = std::vector<Event>;
+
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  // Called after the event took effect. The reference is valid only during the call.
+  virtual void on_event(const Event& event) = 0;
+};
+
+// Returns a copy of `name` that lives as long as the process. Thread-safe.
+std::string_view intern(std::string_view name);
+
+}  // namespace dtr::engine

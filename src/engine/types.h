@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace dtr::engine {
+
+using Bytes = std::int64_t;
+using Nanos = std::int64_t;
+
+// Grows with the order of creation and is never reused.
+using ValueId = std::uint64_t;
+
+inline constexpr Bytes kNoLimit = std::numeric_limits<Bytes>::max();
+inline constexpr Nanos kForever = std::numeric_limits<Nanos>::max();
+
+}  // namespace dtr::engine

@@ -1,0 +1,14 @@
+add_library(dtr_test_main STATIC catch_main.cpp)
+target_link_libraries(dtr_test_main PUBLIC dtr_catch2 dtr_warnings)
+
+# Makes one Catch2 program of the sources in a folder.
+function(dtr_test_suite folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(${folder}_tests ${sources})
+  target_link_libraries(${folder}_tests PRIVATE dtr_test_main ${ARGN})
+  target_compile_definitions(${folder}_tests PRIVATE
+                             DTR_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+  add_test(NAME ${folder} COMMAND ${folder}_tests)
+endfunction()
+
+dtr_test_suite(engine dtr_engine)
