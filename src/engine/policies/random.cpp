@@ -1,0 +1,23 @@
+#include <random>
+
+#include "engine/engine.h"
+
+namespace dtr::engine {
+namespace {
+
+class Random final : public Policy {
+ public:
+  Value& choose_victim(const Engine& engine) override {
+    const auto pool = engine.evictable();
+    return *pool[generator_() % pool.size()];
+  }
+
+ private:
+  std::mt19937_64 generator_;  // The standard fixes the sequence from the default seed.
+};
+
+}  // namespace
+
+std::unique_ptr<Policy> make_random() { return std::make_unique<Random>(); }
+
+}  // namespace dtr::engine

@@ -1,0 +1,189 @@
+#include "engine/simulation.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "engine/engine.h"
+
+namespace dtr::engine {
+namespace {
+
+// What a replay of a simulated operator allocates.
+struct Recorded final : Payload {
+  explicit Recorded(const CallInfo& info) : call(info) {}
+  const CallInfo& call;
+};
+
+struct Stopped {};
+
+class Simulation final : Backend {
+ public:
+  Simulation(const SimulationOptions& options, std::unique_ptr<Policy> policy)
+      : options_(options), engine_(*this, std::move(policy)) {
+    engine_.set_limit(options.limit);
+  }
+
+  SimulationResult run(const Trace& trace) {
+    for (const Event& event : trace) {
+      if (event.kind == Event::Kind::kCall) result_.base_cost += event.call.cost;
+    }
+    try {
+      for (const Event& event : trace) apply(event);
+    } catch (const Stopped&) {
+      result_.failed_operator = running_;
+    }
+    result_.recompute_cost = engine_.counters().recompute_cost + thrashed_cost_;
+    result_.evictions = engine_.counters().evictions;
+    result_.recomputed_ops = engine_.counters().recomputed_ops;
+    return result_;
+  }
+
+ private:
+  Bytes bytes_in_use() override { return engine_.resident_bytes() + untracked_; }
+
+  void replay(const Operator& op, std::span<const ReplayOutput> outputs) override {
+    const CallInfo& call = static_cast<const Recorded&>(*op.payload).call;
+    running_ = op.name;
+    Bytes copies = call.replay_scratch;
+    Bytes fresh = 0;
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (op.outputs[i].overwrites < 0) {
+        fresh += op.outputs[i].bytes;
+      } else if (!outputs[i].steals) {
+        copies += op.outputs[i].bytes;
+      }
+    }
+    const Bytes peak = run_kernel(call, copies, fresh);
+    const auto recomputed = static_cast<double>(engine_.counters().recompute_cost + op.cost);
+    if (recomputed > (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost)) {
+      thrashed_cost_ = op.cost;
+      stop(SimulationResult::Status::kThrashed, peak);
+    }
+    if (options_.probe == nullptr) return;
+    options_.probe->on_run(op.name, op.cost, peak, true);
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i].steals) report(*op.inputs[op.outputs[i].overwrites].value, -1);
+      if (outputs[i].value != nullptr) report(*outputs[i].value, 1);
+    }
+  }
+
+  void free(Value& value) override { report(value, -1); }
+
+  void apply(const Event& event) {
+    switch (event.kind) {
+      case Event::Kind::kCall:
+        return call(event);
+      case Event::Kind::kConstant:
+        running_ = "a constant";
+        allocate(event.bytes);
+        return report(*(values_[event.value] = &engine_.add_constant(event.bytes, nullptr)), 1);
+      case Event::Kind::kRelease:
+        return engine_.release(take(event.value));
+      case Event::Kind::kPin:
+        return engine_.pin(*values_.at(event.value));
+      case Event::Kind::kKeep:
+      case Event::Kind::kHandOver:
+        return untrack(take(event.value), event.kind);
+      case Event::Kind::kEvict:
+        engine_.evict(*values_.at(event.value));
+        return;
+      case Event::Kind::kUntracked:
+        running_ = "untracked memory";
+        for (const Bytes peak : event.peaks) allocate(peak - untracked_);
+        untracked_ = event.bytes;
+        result_.peak_bytes = std::max(result_.peak_bytes, bytes_in_use());
+        return engine_.note_untracked(event.peaks, event.bytes);
+      case Event::Kind::kBackward:
+        return engine_.note_backward();
+      case Event::Kind::kStep:
+        return engine_.note_step();
+    }
+  }
+
+  void call(const Event& event) {
+    inputs_.clear();
+    for (const ValueId id : event.inputs) inputs_.push_back(values_.at(id));
+    engine_.begin_call(inputs_, event.call.signature);
+
+    running_ = event.call.name;
+    results_.clear();
+    Bytes fresh = 0;
+    for (const Result& result : event.results) {
+      results_.push_back({result.bytes, result.overwrites});
+      if (result.overwrites < 0) fresh += result.bytes;
+    }
+    const Bytes peak = run_kernel(event.call, 0, fresh);
+    if (options_.probe != nullptr) options_.probe->on_run(running_, event.call.cost, peak, false);
+    for (const Result& result : event.results) {
+      if (result.overwrites >= 0) report(take(event.inputs[result.overwrites]), -1);
+    }
+
+    engine_.end_call(inputs_, {}, event.call, results_,
+                     results_.empty() ? nullptr : std::make_unique<Recorded>(event.call));
+    for (std::size_t i = 0; i < results_.size(); ++i) {
+      report(*(values_[event.results[i].id] = results_[i].value), 1);
+    }
+  }
+
+  void untrack(Value& value, Event::Kind kind) {
+    engine_.restore(value);
+    report(value, -1);
+    untracked_ += value.bytes;
+    if (kind == Event::Kind::kHandOver) return engine_.hand_over(value);
+    engine_.keep(value);
+    engine_.release(value);
+  }
+
+  // Returns the most memory in use while the kernel runs.
+  Bytes run_kernel(const CallInfo& call, Bytes copies, Bytes fresh) {
+    Bytes peak = copies > 0 ? allocate(copies) : bytes_in_use();
+    if (call.allocations.empty() && fresh > 0) peak = std::max(peak, allocate(copies + fresh));
+    for (const Bytes mark : call.allocations) peak = std::max(peak, allocate(copies + mark));
+    return peak;
+  }
+
+  // Returns the memory in use with `bytes` on top of what bytes_in_use() counts.
+  Bytes allocate(Bytes bytes) {
+    const bool fits = engine_.make_room(bytes);
+    const Bytes in_use = bytes_in_use() + bytes;
+    if (!fits) stop(SimulationResult::Status::kOutOfMemory, in_use);
+    result_.peak_bytes = std::max(result_.peak_bytes, in_use);
+    return in_use;
+  }
+
+  [[noreturn]] void stop(SimulationResult::Status status, Bytes needed) {
+    result_.status = status;
+    result_.needed_bytes = needed;
+    throw Stopped{};
+  }
+
+  Value& take(ValueId id) {
+    Value& value = *values_.at(id);
+    values_.erase(id);
+    return value;
+  }
+
+  void report(const Value& value, int sign) const {
+    if (options_.probe == nullptr) return;
+    options_.probe->on_residency(value.producer != nullptr ? value.producer->name : "",
+                                 sign * value.bytes);
+  }
+
+  const SimulationOptions& options_;
+  Engine engine_;
+  SimulationResult result_;
+  Bytes untracked_ = 0;
+  Nanos thrashed_cost_ = 0;  // Of the replay that passed max_slowdown.
+  std::string_view running_;
+  std::unordered_map<ValueId, Value*> values_;
+  std::vector<Value*> inputs_;
+  std::vector<NewValue> results_;
+};
+
+}  // namespace
+
+SimulationResult simulate(const Trace& trace, const SimulationOptions& options) {
+  return Simulation(options, find_policy(options.policy).make()).run(trace);
+}
+
+}  // namespace dtr::engine
