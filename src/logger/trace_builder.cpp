@@ -1,0 +1,320 @@
+#include "logger/trace_builder.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace dtr::logger {
+namespace {
+
+using engine::Bytes;
+using engine::Event;
+using engine::ValueId;
+
+constexpr std::int64_t kMaxInt = std::numeric_limits<int>::max();
+
+void check_index(std::string_view key, std::int64_t index, const Event& call) {
+  if (index >= std::ssize(call.inputs)) {
+    throw Fault(std::string(key) + " points to argument " + std::to_string(index) +
+                " (counting from 0), but ARGS has only " + std::to_string(call.inputs.size()));
+  }
+}
+
+// FNV-1a over words, so that it is the same on every platform.
+void mix(std::uint64_t& hash, std::uint64_t word) { hash = (hash ^ word) * 0x100000001B3; }
+
+}  // namespace
+
+bool is_header(const Record& record) {
+  return record.instruction() == Instruction::kAnnotate && record.has(Key::kVersion) &&
+         record.text(Key::kAnnotation) == "DTR_LOG";
+}
+
+void TraceBuilder::add(const Record& record) {
+  if (open_) return continue_open(*open_, record);
+  if (extends(record, Key::kUntracked)) read_untracked(record);
+  switch (record.instruction()) {
+    case Instruction::kAnnotate:
+      return is_header(record) ? read_header(record) : annotate(record);
+    case Instruction::kConstant:
+      return open(record, {.kind = Event::Kind::kConstant}, {&record.text(Key::kName), 1});
+    case Instruction::kCall:
+      return open(record, read_call(record), record.texts(Key::kResult));
+    case Instruction::kMutate:
+      return mutate(record);
+    case Instruction::kCopy:
+      return bind(record.text(Key::kDst), value_of(record.text(Key::kSrc)));
+    case Instruction::kCopyFrom:
+      return drop_name(rebind(record.text(Key::kDst), value_of(record.text(Key::kSrc))));
+    case Instruction::kRelease:
+      return release(record);
+    case Instruction::kPin:
+      return emit(Event::Kind::kPin, value_of(record.text(Key::kName)));
+    case Instruction::kMemory:
+    case Instruction::kAlias:
+      throw Fault("this " + record.text(Key::kInstruction) +
+                  " line belongs to no CALL or CONSTANT");
+  }
+}
+
+Log TraceBuilder::finish() {
+  if (log_.version == 0) {
+    for (ValueId id = 1; id < storages_.size(); ++id) {
+      if (storages_[id].names > 0) emit(Event::Kind::kPin, id);
+    }
+  }
+  return std::move(log_);
+}
+
+void TraceBuilder::read_header(const Record& record) {
+  if (log_.version > 0 || !log_.trace.empty()) {
+    throw Fault("a DTR_LOG header in the middle of a log; keep each log in a file of its own");
+  }
+  const std::int64_t version = record.integer(Key::kVersion, 1, kMaxInt);
+  if (version > kFormatVersion) {
+    throw Fault("the log has format version " + std::to_string(version) +
+                ", and this program reads up to " + std::to_string(kFormatVersion) +
+                "; upgrade torch-dtr");
+  }
+  log_.version = static_cast<int>(version);
+  LogHeader& header = log_.header;
+  if (record.has(Key::kDevice)) header.device = record.text(Key::kDevice);
+  if (record.has(Key::kPolicy)) header.policy = record.text(Key::kPolicy);
+  if (record.has(Key::kCostProfile)) header.cost_profile = record.text(Key::kCostProfile);
+  if (record.has(Key::kLimit)) header.limit = record.integer(Key::kLimit, 0, engine::kNoLimit);
+}
+
+void TraceBuilder::read_untracked(const Record& record) {
+  Event event{.kind = Event::Kind::kUntracked,
+              .bytes = record.integer(Key::kUntracked, 0, kMaxBytes)};
+  if (record.has(Key::kUntrackedPeaks))
+    event.peaks = record.integers(Key::kUntrackedPeaks, 0, kMaxBytes);
+  log_.trace.push_back(std::move(event));
+}
+
+void TraceBuilder::annotate(const Record& record) {
+  if (extends(record, Key::kEvent)) {
+    const std::string& event = record.text(Key::kEvent);
+    if (event == "step") {
+      emit(Event::Kind::kStep);
+    } else if (event == "pin" || event == "evict") {
+      emit(event == "pin" ? Event::Kind::kPin : Event::Kind::kEvict,
+           value_of(record.text(Key::kName)));
+    } else if (event != "untracked") {
+      throw Fault("the EVENT of an ANNOTATE is step, pin, evict or untracked, not " +
+                  excerpt(event));
+    }
+    return;
+  }
+  const std::string& text = record.text(Key::kAnnotation);
+  if (text == "BACKWARD") {
+    emit(Event::Kind::kBackward);
+  } else if (text != "START") {
+    log_.annotations.push_back(
+        {log_.trace.size(), extends(record, Key::kText) ? record.text(Key::kText) : text});
+  }
+}
+
+Event TraceBuilder::read_call(const Record& record) {
+  Event event;
+  engine::CallInfo& call = event.call;
+  call.name = engine::intern(record.text(Key::kName));
+  call.cost = record.integer(Key::kTime, 0, kMaxNanos);
+  total_time_ += call.cost;
+  if (total_time_ > kMaxNanos)
+    throw Fault("the sum of the log's times passes the limit of 2^56 ns");
+  const auto arguments = record.texts(Key::kArgs);
+  event.inputs.reserve(arguments.size());
+  for (const std::string& name : arguments) event.inputs.push_back(value_of(name));
+  if (record.has(Key::kConstants)) {
+    const auto positions = record.integers(Key::kConstants, 0, kMaxInt);
+    call.constant_positions.assign(positions.begin(), positions.end());
+  }
+  if (extends(record, Key::kSignature)) call.signature = record.bits(Key::kSignature);
+  if (extends(record, Key::kAllocations)) {
+    call.allocations = record.integers(Key::kAllocations, 0, kMaxBytes);
+    if (!std::ranges::is_sorted(call.allocations))
+      throw Fault("ALLOCATIONS must be in rising order");
+  }
+  if (extends(record, Key::kReplayScratch)) {
+    call.replay_scratch = record.integer(Key::kReplayScratch, 0, kMaxBytes);
+  }
+  if (extends(record, Key::kUntrackedResults)) {
+    call.untracked_results = record.integer(Key::kUntrackedResults, 0, kMaxBytes);
+  }
+  return event;
+}
+
+void TraceBuilder::open(const Record& record, Event event, std::span<const std::string> names) {
+  if (names.empty()) throw Fault("a CALL needs at least one RESULT");
+  OpenRecord opened{.event = std::move(event),
+                    .names = {names.begin(), names.end()},
+                    .placeholder = extends(record, Key::kPlaceholder) &&
+                                   record.text(Key::kPlaceholder) != "false"};
+  if (extends(record, Key::kOverwrites)) {
+    opened.overwrites = record.integers(Key::kOverwrites, -1, kMaxInt);
+    if (opened.overwrites.size() != names.size())
+      throw Fault("OVERWRITES needs one entry for each RESULT");
+    for (const std::int64_t index : opened.overwrites)
+      check_index("OVERWRITES", index, opened.event);
+  }
+  // Binding now, to nothing yet, blames this line for a name that is taken.
+  for (const std::string& name : names) bind(name, kNoValue);
+  open_ = std::move(opened);
+}
+
+void TraceBuilder::continue_open(OpenRecord& opened, const Record& record) {
+  const std::string& name = opened.names[opened.aliases.size()];
+  const bool wants_size = opened.sizes.size() == opened.aliases.size();
+  if (record.instruction() != (wants_size ? Instruction::kMemory : Instruction::kAlias) ||
+      record.text(Key::kName) != name) {
+    throw Fault(std::string("expected the ") + (wants_size ? "MEMORY" : "ALIAS") + " line of " +
+                excerpt(name) + " here");
+  }
+  if (wants_size) {
+    opened.sizes.push_back(record.integer(Key::kMemory, 0, kMaxBytes));
+  } else {
+    opened.aliases.push_back(record.integer(Key::kAlias, -1, kMaxInt));
+    check_index("ALIAS", opened.aliases.back(), opened.event);
+  }
+  if (opened.event.kind == Event::Kind::kConstant) {
+    close_constant(opened);
+    open_.reset();
+  } else if (opened.aliases.size() == opened.names.size()) {
+    close_call(opened);
+    open_.reset();
+  }
+}
+
+void TraceBuilder::close_constant(OpenRecord& constant) {
+  Event& event = constant.event;
+  event.bytes = constant.sizes[0];
+  if (constant.placeholder) {
+    event.kind = Event::Kind::kUntracked;
+    log_.header.untracked = event.bytes;
+  } else {
+    event.value = add_value(event.bytes);
+    storages_[event.value].immortal = log_.version == 0;
+    rebind(constant.names[0], event.value);
+  }
+  log_.trace.push_back(std::move(event));
+}
+
+void TraceBuilder::close_call(OpenRecord& call) {
+  for (std::size_t i = 0; i < call.names.size(); ++i) {
+    const std::int64_t overwrites = call.overwrites.empty() ? -1 : call.overwrites[i];
+    if (call.placeholder) {
+      call.event.call.untracked_results = call.sizes[i];
+    } else if (overwrites < 0 && call.aliases[i] >= 0) {
+      rebind(call.names[i], call.event.inputs[call.aliases[i]]);
+    } else {
+      rebind(call.names[i], add_result(call.event, call.sizes[i], overwrites));
+    }
+  }
+  emit_call(std::move(call.event));
+}
+
+void TraceBuilder::mutate(const Record& record) {
+  Event call = read_call(record);
+  const auto indices = record.integers(Key::kMutate, 0, kMaxInt);
+  const bool in_place = extends(record, Key::kInPlace);
+  const auto sizes = in_place ? record.integers(Key::kInPlace, 0, kMaxBytes) : std::vector<Bytes>();
+  if (in_place && sizes.size() != indices.size())
+    throw Fault("IN_PLACE needs one size for each entry of MUTATE");
+  std::vector<ValueId> replaced;
+  replaced.reserve(indices.size());
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const std::int64_t index = indices[i];
+    check_index("MUTATE", index, call);
+    const ValueId result = in_place ? add_result(call, sizes[i], index)
+                                    : add_result(call, storages_[call.inputs[index]].bytes, -1);
+    replaced.push_back(rebind(record.texts(Key::kArgs)[index], result));
+  }
+  emit_call(std::move(call));
+  for (const ValueId value : replaced) drop_name(value);
+}
+
+void TraceBuilder::release(const Record& record) {
+  const std::string& name = record.text(Key::kName);
+  if (extends(record, Key::kEvent)) {
+    const std::string& event = record.text(Key::kEvent);
+    if (event != "keep" && event != "hand_over") {
+      throw Fault("the EVENT of a RELEASE is keep or hand_over, not " + excerpt(event));
+    }
+    const ValueId value = value_of(name);
+    emit(event == "keep" ? Event::Kind::kKeep : Event::Kind::kHandOver, value);
+    storages_[value].live = false;
+  }
+  const auto found = names_.find(name);
+  if (found == names_.end()) return;
+  drop_name(found->second);
+  names_.erase(found);
+}
+
+ValueId TraceBuilder::add_value(Bytes bytes) {
+  total_bytes_ += bytes;
+  if (total_bytes_ > kMaxBytes)
+    throw Fault("the sum of the log's sizes passes the limit of 2^60 bytes");
+  storages_.push_back({.bytes = bytes});
+  return storages_.size() - 1;
+}
+
+ValueId TraceBuilder::add_result(Event& call, Bytes bytes, std::int64_t overwrites) {
+  if (overwrites >= 0 && !std::exchange(storages_[call.inputs[overwrites]].live, false)) {
+    throw Fault("two results of " + excerpt(call.call.name) + " overwrite the same tensor");
+  }
+  call.results.push_back({add_value(bytes), bytes, static_cast<int>(overwrites)});
+  return call.results.back().id;
+}
+
+ValueId TraceBuilder::value_of(const std::string& name) const {
+  const auto found = names_.find(name);
+  if (found == names_.end()) {
+    throw Fault("the tensor " + excerpt(name) + " is used before it is made, or after its RELEASE");
+  }
+  if (!storages_[found->second].live) {
+    throw Fault("the tensor " + excerpt(name) + " is used, but it is overwritten or untracked");
+  }
+  return found->second;
+}
+
+void TraceBuilder::bind(const std::string& name, ValueId value) {
+  if (!names_.emplace(name, value).second) {
+    throw Fault("the name " + excerpt(name) +
+                " is already taken; it needs a RELEASE before it is given again");
+  }
+  ++storages_[value].names;
+}
+
+// Returns the value that the name had, for drop_name.
+ValueId TraceBuilder::rebind(const std::string& name, ValueId value) {
+  const auto found = names_.find(name);
+  if (found == names_.end()) {
+    throw Fault("the name " + excerpt(name) + " does not exist; COPY makes a new name");
+  }
+  ++storages_[value].names;
+  return std::exchange(found->second, value);
+}
+
+void TraceBuilder::drop_name(ValueId value) {
+  Storage& storage = storages_[value];
+  if (--storage.names > 0 || !storage.live || storage.immortal) return;
+  storage.live = false;
+  emit(Event::Kind::kRelease, value);
+}
+
+void TraceBuilder::emit(Event::Kind kind, ValueId value) {
+  log_.trace.push_back({.kind = kind, .value = value});
+}
+
+void TraceBuilder::emit_call(Event call) {
+  if (log_.version == 0) {
+    // The paper's logs hold no shapes, so sizes stand in for them.
+    std::uint64_t& hash = call.call.signature = 0xCBF29CE484222325;
+    for (const unsigned char letter : call.call.name) mix(hash, letter);
+    for (const ValueId input : call.inputs) mix(hash, storages_[input].bytes);
+    for (const engine::Result& result : call.results) mix(hash, result.bytes);
+  }
+  log_.trace.push_back(std::move(call));
+}
+
+}  // namespace dtr::logger
