@@ -1,0 +1,193 @@
+#include "simulator/output.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+
+#include "engine/sizes.h"
+#include "simulator/text.h"
+
+namespace dtr::simulator {
+namespace {
+
+using engine::format_size;
+using Json = nlohmann::ordered_json;
+
+std::string format_limit(engine::Bytes limit) {
+  return limit == engine::kNoLimit ? "none" : format_size(limit);
+}
+
+void print_row(std::ostream& out, std::string_view label, std::string_view value) {
+  out << std::left << std::setw(16) << label << value << '\n';
+}
+
+void print_notice(std::ostream& out, const Workload& workload) {
+  const std::string notice = estimate_notice(workload);
+  if (!notice.empty()) out << notice << '\n';
+}
+
+Json to_json(const Outcome& outcome) {
+  const engine::SimulationResult& result = outcome.result;
+  const std::optional<double> percent = outcome.budget.percent();
+  Json json = {
+      {"status", outcome.status()},
+      {"budget_bytes", outcome.limit == engine::kNoLimit ? Json() : Json(outcome.limit)},
+      {"peak_bytes", result.peak_bytes},
+      {"base_cost", result.base_cost},
+      {"slowdown", outcome.slowdown()},
+      {"evictions", result.evictions},
+      {"recomputed_ops", result.recomputed_ops},
+      {"recompute_cost", result.recompute_cost},
+      {"log", outcome.workload->name},
+      {"policy", outcome.policy},
+      {"budget_percent", percent ? Json(*percent) : Json()},
+      {"unlimited_peak_bytes", outcome.workload->unlimited_peak},
+  };
+  const std::string& profile = outcome.workload->log.header.cost_profile;
+  if (!profile.empty()) json["cost_profile"] = profile;
+  if (!outcome.ok()) {
+    json["failed_operator"] = result.failed_operator;
+    json["needed_bytes"] = result.needed_bytes;
+  }
+  return json;
+}
+
+std::string dump(const Json& json) {
+  return json.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+// A row for each budget and a column for each policy.
+void print_grid(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count) {
+  constexpr int kWidth = 11;
+  const Workload& workload = *outcomes.front().workload;
+  out << printable(workload.name) << ": unlimited peak " << format_size(workload.unlimited_peak)
+      << ", " << format_count(workload.operators) << " operators, "
+      << format_time(workload.base_cost) << '\n';
+  print_notice(out, workload);
+  out << std::right << std::setw(kWidth) << "budget" << std::setw(8) << "of peak";
+  for (std::size_t i = 0; i < outcomes.size(); i += budget_count)
+    out << std::setw(kWidth) << outcomes[i].policy;
+  out << '\n';
+  for (std::size_t row = 0; row < budget_count; ++row) {
+    const engine::Bytes limit = outcomes[row].limit;
+    out << std::setw(kWidth) << format_limit(limit) << ' ' << std::setw(7)
+        << (limit == engine::kNoLimit ? "" : format_share(limit, workload.unlimited_peak));
+    for (std::size_t i = row; i < outcomes.size(); i += budget_count) {
+      // The multiplication sign takes two bytes and one column.
+      out << std::setw(outcomes[i].ok() ? kWidth + 1 : kWidth) << table_cell(outcomes[i]);
+    }
+    out << '\n';
+  }
+}
+
+}  // namespace
+
+std::string estimate_notice(const Workload& workload) {
+  const std::string& profile = workload.log.header.cost_profile;
+  if (profile.empty()) return {};
+  return "Times are estimates for the device profile '" + printable(profile) +
+         "', not measurements.";
+}
+
+std::string explain_failure(const Outcome& outcome) {
+  const engine::SimulationResult& result = outcome.result;
+  if (result.status == engine::SimulationResult::Status::kThrashed) {
+    return "Stopped at a slowdown of " + format_fixed(outcome.slowdown(), 2) +
+           ". Raise the budget or --max-slowdown, or try another policy.";
+  }
+  std::string text = "With nothing left to evict, " + printable(result.failed_operator) +
+                     " needs " + format_size(result.needed_bytes) +
+                     " in all. Raise the budget, or try another policy.";
+  const std::string& budget = outcome.budget.text();
+  if (outcome.limit <= 100 && budget.find_first_not_of("0123456789.") == std::string::npos) {
+    text += " A bare number is bytes; a percentage is written like 50%.";
+  }
+  return text;
+}
+
+std::string table_cell(const Outcome& outcome) {
+  if (outcome.ok()) return format_fixed(outcome.slowdown(), 3) + "×";
+  return outcome.status() == "thrashed" ? "thrashed" : "no fit";
+}
+
+void print_summary(std::ostream& out, const Workload& workload) {
+  const logger::Log& log = workload.log;
+  print_row(out, "format",
+            log.version == 0 ? "the DTR paper's" : "version " + std::to_string(log.version));
+  if (log.version > 0) {
+    print_row(out, "recorded with",
+              "device " + printable(log.header.device) + ", policy " +
+                  printable(log.header.policy) + ", limit " + format_limit(log.header.limit));
+  }
+  print_row(out, "operators", format_count(workload.operators));
+  print_row(out, "operator time", format_time(workload.base_cost));
+  print_row(out, "unlimited peak", format_size(workload.unlimited_peak));
+  print_row(out, "annotations", format_count(std::ssize(log.annotations)));
+  print_notice(out, workload);
+}
+
+void print_text(std::ostream& out, const Outcome& outcome) {
+  const Workload& workload = *outcome.workload;
+  const engine::SimulationResult& result = outcome.result;
+  std::string budget = format_limit(outcome.limit);
+  if (outcome.limit != engine::kNoLimit) {
+    budget += " (" + format_share(outcome.limit, workload.unlimited_peak) +
+              " of the unlimited peak, " + format_size(workload.unlimited_peak) + ")";
+  }
+  print_row(out, "status", outcome.status());
+  print_row(out, "policy", outcome.policy);
+  print_row(out, "budget", budget);
+  if (outcome.ok()) {
+    print_row(out, "peak", format_size(result.peak_bytes));
+    print_row(out, "slowdown",
+              table_cell(outcome) + " (" + format_time(result.base_cost) + " + " +
+                  format_time(result.recompute_cost) + " of recomputation)");
+    print_row(out, "evictions", format_count(result.evictions));
+    print_row(out, "recomputed ops",
+              format_count(result.recomputed_ops) + " (the log has " +
+                  format_count(workload.operators) + ")");
+  } else {
+    out << explain_failure(outcome) << '\n';
+  }
+  print_notice(out, workload);
+}
+
+void print_json(std::ostream& out, const Outcome& outcome) {
+  out << dump(to_json(outcome)) << '\n';
+}
+
+void print_table(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count) {
+  while (!outcomes.empty()) {
+    const std::size_t count =
+        std::ranges::count(outcomes, outcomes.front().workload, &Outcome::workload);
+    print_grid(out, outcomes.first(count), budget_count);
+    outcomes = outcomes.subspan(count);
+    if (!outcomes.empty()) out << '\n';
+  }
+}
+
+void print_csv(std::ostream& out, std::span<const Outcome> outcomes) {
+  out << "log,policy,budget_percent,budget_bytes,status,slowdown,peak_bytes,base_cost,"
+         "recompute_cost,evictions,recomputed_ops\n";
+  for (const Outcome& outcome : outcomes) {
+    const engine::SimulationResult& result = outcome.result;
+    out << csv_field(outcome.workload->name) << ',' << outcome.policy << ',';
+    if (const auto percent = outcome.budget.percent()) out << std::setprecision(15) << *percent;
+    out << ',';
+    if (outcome.limit != engine::kNoLimit) out << outcome.limit;
+    out << ',' << outcome.status() << ','
+        << (outcome.ok() ? format_fixed(outcome.slowdown(), 6) : "") << ',' << result.peak_bytes
+        << ',' << result.base_cost << ',' << result.recompute_cost << ',' << result.evictions << ','
+        << result.recomputed_ops << '\n';
+  }
+}
+
+void print_json(std::ostream& out, std::span<const Outcome> outcomes) {
+  out << '[';
+  for (const Outcome& outcome : outcomes) {
+    out << (&outcome == outcomes.data() ? "\n" : ",\n") << dump(to_json(outcome));
+  }
+  out << "\n]\n";
+}
+
+}  // namespace dtr::simulator
