@@ -6,8 +6,9 @@
 
 namespace dtr::engine {
 
-Engine::Engine(Backend& backend, std::unique_ptr<Policy> policy)
-    : backend_(backend), policy_(std::move(policy)) {}
+Engine::Engine(Backend& backend, std::unique_ptr<Policy> policy) : backend_(backend) {
+  set_policy(std::move(policy));
+}
 
 Engine::~Engine() {
   std::unordered_set<Operator*> operators;
@@ -18,7 +19,11 @@ Engine::~Engine() {
   for (Operator* op : operators) delete op;
 }
 
-void Engine::set_policy(std::unique_ptr<Policy> policy) { policy_ = std::move(policy); }
+void Engine::set_policy(std::unique_ptr<Policy> policy) {
+  policy_ = std::move(policy);
+  policy_->attach(*this);
+  for (Value* value : values_) settle(*value);
+}
 
 void Engine::set_observer(Observer* observer) {
   observer_ = observer;
@@ -33,14 +38,14 @@ void Engine::set_observer(Observer* observer) {
   }
 }
 
-void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t /*signature*/) {
-  for (Value* input : inputs) lock(*input);
-  try {
-    restore_locked(inputs);
-  } catch (...) {
-    abandon_call(inputs);
-    throw;
-  }
+void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature) {
+  if (replay_stack_.empty()) policy_->prepare(Event::Kind::kCall, signature);
+  lock_and_restore(inputs);
+}
+
+void Engine::prepare_for(Value& value, Event::Kind kind) {
+  if (replay_stack_.empty()) policy_->prepare(kind, 0);
+  restore(value);
 }
 
 void Engine::abandon_call(std::span<Value* const> inputs) {
@@ -61,7 +66,8 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
   }
 
   if (!results.empty()) {
-    auto* op = new Operator{.name = info.name, .cost = info.cost, .payload = std::move(payload)};
+    auto* op = new Operator{
+        .name = info.name, .cost = info.cost, .id = next_id_, .payload = std::move(payload)};
     ++operator_count_;
     op->inputs.reserve(inputs.size() + externals.size());
     for (const auto group : {inputs, externals}) {
@@ -74,8 +80,8 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
     for (NewValue& result : results) {
       if (result.overwrites >= 0) {
         Value& old = *inputs[result.overwrites];
-        set_resident(old, false);
         mark_dead(old);
+        set_resident(old, false);
       }
       Value& value = add_value(result.bytes, std::move(result.payload));
       value.producer = op;
@@ -84,6 +90,7 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
       op->outputs.push_back({&value, value.bytes, result.overwrites});
       event_.results.push_back({value.id, value.bytes, result.overwrites});
       result.value = &value;
+      policy_->on_created(value);
     }
   }
   abandon_call(inputs);
@@ -93,6 +100,7 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
 Value& Engine::add_constant(Bytes bytes, std::unique_ptr<Payload> payload) {
   Value& value = add_value(bytes, std::move(payload));
   set_resident(value, true);
+  policy_->on_created(value);
   emit(Event::Kind::kConstant, value.id, bytes);
   return value;
 }
@@ -108,36 +116,37 @@ void Engine::release(Value& value) {
   const ValueId id = value.id;
   const bool traced = !value.external;
   mark_dead(value);
-  if (value.resident && value.producer != nullptr && value.locks == 0) free(value);
+  const bool in_use = value.locks > 0 || value.pending > 0;
+  if (value.resident && value.producer != nullptr && !in_use && !policy_->keeps(value)) free(value);
   collect(value);
   drain_garbage();
   if (traced) emit(Event::Kind::kRelease, id);
 }
 
 void Engine::pin(Value& value) {
-  restore(value);
+  prepare_for(value, Event::Kind::kPin);
   value.pinned = true;
   update_pool(value);
   emit(Event::Kind::kPin, value.id);
 }
 
 void Engine::keep(Value& value) {
-  restore(value);
+  prepare_for(value, Event::Kind::kKeep);
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
   resident_bytes_ -= value.bytes;
   value.bytes = 0;
   value.external = true;
-  detach_from_producer(value);
   update_pool(value);
+  detach_from_producer(value);
   drain_garbage();
   emit(Event::Kind::kKeep, value.id);
 }
 
 void Engine::hand_over(Value& value) {
-  restore(value);
+  prepare_for(value, Event::Kind::kHandOver);
   const ValueId id = value.id;
-  set_resident(value, false);
   mark_dead(value);
+  set_resident(value, false);
   collect(value);
   drain_garbage();
   emit(Event::Kind::kHandOver, id);
@@ -159,10 +168,16 @@ void Engine::note_backward() { emit(Event::Kind::kBackward); }
 void Engine::note_step() { emit(Event::Kind::kStep); }
 
 Value& Engine::add_value(Bytes bytes, std::unique_ptr<Payload> payload) {
+  auto slot = static_cast<std::uint32_t>(values_.size());
+  if (!free_slots_.empty()) {
+    slot = free_slots_.back();
+    free_slots_.pop_back();
+  }
   return *values_.emplace_back(new Value{.id = next_id_++,
                                          .bytes = bytes,
                                          .last_use = now(),
                                          .live = true,
+                                         .slot = slot,
                                          .index = values_.size(),
                                          .payload = std::move(payload)});
 }
@@ -171,6 +186,8 @@ void Engine::mark_dead(Value& value) {
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
   value.live = false;
   value.pinned = false;
+  update_pool(value);
+  update_wanted(value);
 }
 
 void Engine::detach_from_producer(Value& value) {
@@ -185,7 +202,8 @@ void Engine::detach_from_producer(Value& value) {
 void Engine::collect(Value& value) {
   if (value.live || value.locks > 0 || !value.consumers.empty()) return;
   if (value.resident && !value.external) free(value);
-  if (value.temporary) std::erase(temporaries_, &value);
+  policy_->on_destroyed(value);
+  free_slots_.push_back(value.slot);
   detach_from_producer(value);
   values_[value.index] = values_.back();
   values_[value.index]->index = value.index;

@@ -78,6 +78,14 @@ class Engine {
   void note_backward();
   void note_step();
 
+  // For policies. Replays `op` now if an output that is live or that the policy keeps is missing.
+  void rerun(Operator& op);
+  // Frees the value if it is dead and nothing needs it any more.
+  void settle(Value& value);
+  void add_search_time(Nanos time) { counters_.search_time += time; }
+  // A number that no Operator::visit holds yet, to mark the operators that one walk has seen.
+  std::uint64_t new_visit() { return ++visits_; }
+
   Bytes limit() const { return limit_; }
   // The sum of the costs of all runs and replays so far.
   Nanos now() const { return counters_.base_cost + counters_.recompute_cost; }
@@ -97,20 +105,31 @@ class Engine {
   void collect(Value& value);
   void collect(Operator& op);
   void drain_garbage();
+  void prepare_for(Value& value, Event::Kind kind);
   void emit(Event::Kind kind, ValueId value = 0, Bytes bytes = 0);
 
-  // residency.cpp: locks, eviction and replay.
+  // residency.cpp: locks, eviction, and what is wanted back.
   void lock(Value& value);
   void unlock(Value& value);
   void set_resident(Value& value, bool resident);
   void update_pool(Value& value);
   void free(Value& value);
   bool try_evict(Value& value);
-  void restore_locked(std::span<Value* const> values);
+  void update_wanted(Value& value);
+
+  // replay.cpp
+  struct Replay {
+    Operator* op;
+    bool locked;  // Whether its inputs are locked. Until then they are pending.
+  };
+  void lock_and_restore(std::span<Value* const> values);
   void push_replay(Operator& op);
+  void schedule_ancestors(std::size_t first);
+  void run_replays(std::size_t base);
   void pop_replay();
+  bool is_missed(const Value* value) const;
   void replay(Operator& op);
-  void free_temporaries();
+  void expose_pending();
 
   Backend& backend_;
   std::unique_ptr<Policy> policy_;
@@ -123,8 +142,11 @@ class Engine {
   std::size_t operator_count_ = 0;
   std::vector<Value*> values_;  // Owns the values, and through them the operators.
   std::vector<Value*> pool_;
-  std::vector<Value*> temporaries_;
-  std::vector<Operator*> replay_stack_;
+  std::vector<std::uint32_t> free_slots_;
+  std::vector<Value*> changed_;  // Scratch for update_wanted.
+  std::vector<Replay> replay_stack_;
+  bool pending_exposed_ = false;  // Whether pending values are evictable too.
+  std::uint64_t visits_ = 0;
   std::vector<Operator*> garbage_;
   Event event_;  // Reused, so that reporting allocates nothing.
 };

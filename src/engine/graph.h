@@ -34,13 +34,18 @@ struct Value {
   std::vector<Use> consumers;
   Nanos last_use = 0;
   int locks = 0;
+  int pending = 0;  // Reads by replays that are scheduled and have not begun.
+  int demand = 0;   // Reads by operators that have a wanted output.
   bool resident = false;
   bool live = false;  // The program still holds it.
   bool pinned = false;
   // A constant of no bytes that stands for memory which the driver holds, such as a weight. Traces
   // omit it, so no decision may depend on it.
   bool external = false;
-  bool temporary = false;             // Dead, and resident only because a replay made it.
+  // Not resident, and either live or needed to recompute a value that is.
+  bool wanted = false;
+  // Unique among the values that exist, and reused: an index for a policy's own tables.
+  std::uint32_t slot = 0;
   std::size_t pool_index = kNowhere;  // Its place among the evictable values.
   std::size_t index = 0;              // Its place among all values.
   std::unique_ptr<Payload> payload;
@@ -61,7 +66,10 @@ struct Operator {
   Nanos cost = 0;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  std::uint64_t id = 0;  // Grows with the order of first runs.
   int pending_replays = 0;
+  int wanted_outputs = 0;
+  mutable std::uint64_t visit = 0;  // See Engine::new_visit.
   std::unique_ptr<Payload> payload;
 };
 

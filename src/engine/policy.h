@@ -15,10 +15,33 @@ class Engine;
 // time, addresses, external values or the size of the request. Then a simulation predicts a run.
 class Policy : public Observer {
  public:
-  // REQUIRES: engine.evictable() is not empty. Returns one of its values.
-  virtual Value& choose_victim(const Engine& engine) = 0;
+  // Called once, before all but foresee. The engine may hold values already.
+  void attach(Engine& engine) { engine_ = &engine; }
+
+  // REQUIRES: engine().evictable() is not empty. Returns one of its values.
+  virtual Value& choose_victim() = 0;
+
+  // A simulation shows the trace that it is about to run.
+  virtual void foresee(const Trace& /*trace*/, Bytes /*limit*/) {}
+  // Precedes a call, pin, keep or hand-over and the replays that it needs. May call Engine::rerun.
+  virtual void prepare(Event::Kind /*kind*/, std::uint64_t /*signature*/) {}
+  // Whether a dead value should hold its buffer. To end that, call Engine::settle.
+  virtual bool keeps(const Value& /*value*/) const { return false; }
 
   void on_event(const Event& /*event*/) override {}
+  // A result or a constant; never an external value.
+  virtual void on_created(Value& /*value*/) {}
+  virtual void on_destroyed(Value& /*value*/) {}
+  // The value joined or left engine().evictable().
+  virtual void on_evictable(Value& /*value*/, bool /*evictable*/) {}
+  // Value::resident or Value::wanted changed.
+  virtual void on_changed(Value& /*value*/) {}
+
+ protected:
+  Engine& engine() const { return *engine_; }
+
+ private:
+  Engine* engine_ = nullptr;
 };
 
 struct PolicyEntry {

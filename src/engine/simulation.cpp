@@ -16,11 +16,16 @@ struct Recorded final : Payload {
 
 struct Stopped {};
 
+std::string_view producer_name(const Value& value) {
+  return value.producer != nullptr ? value.producer->name : "";
+}
+
 class Simulation final : Backend {
  public:
   Simulation(const SimulationOptions& options, std::unique_ptr<Policy> policy)
       : options_(options), engine_(*this, std::move(policy)) {
     engine_.set_limit(options.limit);
+    engine_.set_observer(options.observer);
   }
 
   SimulationResult run(const Trace& trace) {
@@ -126,12 +131,16 @@ class Simulation final : Backend {
   }
 
   void untrack(Value& value, Event::Kind kind) {
-    engine_.restore(value);
-    report(value, -1);
-    untracked_ += value.bytes;
-    if (kind == Event::Kind::kHandOver) return engine_.hand_over(value);
-    engine_.keep(value);
-    engine_.release(value);
+    const Bytes bytes = value.bytes;
+    const std::string_view producer = producer_name(value);
+    if (kind == Event::Kind::kHandOver) {
+      engine_.hand_over(value);
+    } else {
+      engine_.keep(value);
+      engine_.release(value);
+    }
+    untracked_ += bytes;
+    if (options_.probe != nullptr) options_.probe->on_residency(producer, -bytes);
   }
 
   // Returns the most memory in use while the kernel runs.
@@ -165,8 +174,7 @@ class Simulation final : Backend {
 
   void report(const Value& value, int sign) const {
     if (options_.probe == nullptr) return;
-    options_.probe->on_residency(value.producer != nullptr ? value.producer->name : "",
-                                 sign * value.bytes);
+    options_.probe->on_residency(producer_name(value), sign * value.bytes);
   }
 
   const SimulationOptions& options_;
@@ -183,7 +191,9 @@ class Simulation final : Backend {
 }  // namespace
 
 SimulationResult simulate(const Trace& trace, const SimulationOptions& options) {
-  return Simulation(options, find_policy(options.policy).make()).run(trace);
+  std::unique_ptr<Policy> policy = find_policy(options.policy).make();
+  if (options.foresight) policy->foresee(trace, options.limit);
+  return Simulation(options, std::move(policy)).run(trace);
 }
 
 }  // namespace dtr::engine

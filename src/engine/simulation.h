@@ -23,6 +23,9 @@ struct SimulationOptions {
   // The simulation stops as thrashed once its slowdown passes this.
   double max_slowdown = std::numeric_limits<double>::infinity();
   Probe* probe = nullptr;
+  Observer* observer = nullptr;  // Hears the engine's events.
+  // Whether the policy is shown the trace first. If not, `plan` acts as it does in a real run.
+  bool foresight = true;
 };
 
 struct SimulationResult {

@@ -1,17 +1,30 @@
+// Evicts the lowest cost / (bytes * staleness), counting evicted ancestors and descendants too.
 #include "engine/policies/neighborhood.h"
-#include "engine/policies/scan.h"
+#include "engine/policies/ranked.h"
 
 namespace dtr::engine {
 namespace {
 
-class Dtr final : public Policy {
+class Dtr final : public RankedPolicy {
  public:
-  Value& choose_victim(const Engine& engine) override {
-    return lowest(engine, [&](const Value& value) {
-      return (evicted_cost(value, true) + evicted_cost(value, false)) /
-             (value.bytes * staleness(engine, value));
-    });
+  Dtr() : RankedPolicy(Score::kWeightPerStaleness) {}
+
+ private:
+  double weight(const Value& value) override {
+    double cost = neighborhood_.ancestor_cost(engine(), value);
+    neighborhood_.dependents(
+        engine(), value,
+        [](const Operator& op) {
+          return std::ranges::any_of(op.outputs, Neighborhood::is_evicted);
+        },
+        [&](const Operator& op) {
+          cost += static_cast<double>(op.cost);
+          return true;
+        });
+    return cost_per_byte(value, cost);
   }
+
+  Neighborhood neighborhood_;
 };
 
 }  // namespace

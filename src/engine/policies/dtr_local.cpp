@@ -1,16 +1,12 @@
-#include "engine/policies/neighborhood.h"
-#include "engine/policies/scan.h"
+// Evicts the lowest cost / (bytes * staleness), counting the value's own operator alone.
+#include "engine/policies/ranked.h"
 
 namespace dtr::engine {
 namespace {
 
-class DtrLocal final : public Policy {
+class DtrLocal final : public RankedPolicy {
  public:
-  Value& choose_victim(const Engine& engine) override {
-    return lowest(engine, [&](const Value& value) {
-      return value.producer->cost / (value.bytes * staleness(engine, value));
-    });
-  }
+  DtrLocal() : RankedPolicy(Score::kWeightPerStaleness) {}
 };
 
 }  // namespace

@@ -1,14 +1,15 @@
-#include "engine/policies/neighborhood.h"
-#include "engine/policies/scan.h"
+// Evicts the value with the most bytes.
+#include "engine/policies/ranked.h"
 
 namespace dtr::engine {
 namespace {
 
-class Largest final : public Policy {
+class Largest final : public RankedPolicy {
  public:
-  Value& choose_victim(const Engine& engine) override {
-    return lowest(engine, [&](const Value& value) { return -value.bytes; });
-  }
+  Largest() : RankedPolicy(Score::kWeight) {}
+
+ private:
+  double bound(const Value& value) override { return 1 / static_cast<double>(value.bytes); }
 };
 
 }  // namespace

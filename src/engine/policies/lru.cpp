@@ -1,19 +1,15 @@
-#include <algorithm>
-#include <tuple>
-
-#include "engine/engine.h"
+// Evicts the value that was used longest ago.
+#include "engine/policies/ranked.h"
 
 namespace dtr::engine {
 namespace {
 
-class Lru final : public Policy {
+class Lru final : public RankedPolicy {
  public:
-  Value& choose_victim(const Engine& engine) override {
-    const auto pool = engine.evictable();
-    return **std::min_element(pool.begin(), pool.end(), [](const Value* a, const Value* b) {
-      return std::tie(a->last_use, a->id) < std::tie(b->last_use, b->id);
-    });
-  }
+  Lru() : RankedPolicy(Score::kWeightPerStaleness) {}
+
+ private:
+  double bound(const Value& /*value*/) override { return 1; }
 };
 
 }  // namespace

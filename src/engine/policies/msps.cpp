@@ -1,15 +1,20 @@
+// Evicts the value that takes the least time to recompute, per byte (Capuchin's rule).
 #include "engine/policies/neighborhood.h"
-#include "engine/policies/scan.h"
+#include "engine/policies/ranked.h"
 
 namespace dtr::engine {
 namespace {
 
-class Msps final : public Policy {
+class Msps final : public RankedPolicy {
  public:
-  Value& choose_victim(const Engine& engine) override {
-    return lowest(engine,
-                  [&](const Value& value) { return evicted_cost(value, true) / value.bytes; });
+  Msps() : RankedPolicy(Score::kWeight) {}
+
+ private:
+  double weight(const Value& value) override {
+    return cost_per_byte(value, neighborhood_.ancestor_cost(engine(), value));
   }
+
+  Neighborhood neighborhood_;
 };
 
 }  // namespace

@@ -1,39 +1,68 @@
+// Walks over the values around a candidate that are not resident.
 #pragma once
 
-#include <unordered_set>
+#include <algorithm>
 #include <vector>
 
-#include "engine/graph.h"
+#include "engine/engine.h"
 
 namespace dtr::engine {
 
-inline double evicted_cost(const Value& value, bool ancestors) {
-  std::unordered_set<const Operator*> seen;
-  std::vector<const Value*> stack{&value};
-  double cost = 0;
-  while (!stack.empty() && seen.size() < 64) {
-    const Value* top = stack.back();
-    stack.pop_back();
-    if (ancestors) {
-      if (!seen.insert(top->producer).second) continue;
-      cost += static_cast<double>(top->producer->cost);
-      for (const auto& input : top->producer->inputs) {
-        if (!input.value->resident) stack.push_back(input.value);
-      }
-      continue;
-    }
-    for (const auto& use : top->consumers) {
-      for (const auto& output : use.op->outputs) {
-        if (output.value == nullptr || output.value->resident) continue;
-        if (seen.insert(use.op).second)
-          cost += static_cast<double>(use.op->cost);
-        else
-          continue;
-        stack.push_back(output.value);
+class Neighborhood {
+ public:
+  // Visits each operator that must be replayed before the value's own, until `visit` is false.
+  template <typename Visit>
+  void ancestors(Engine& engine, const Value& value, Visit visit) {
+    const std::uint64_t mark = engine.new_visit();
+    queue_.assign(1, value.producer);
+    for (std::size_t i = 0; i < queue_.size(); ++i) {
+      for (const Operator::Input& input : queue_[i]->inputs) {
+        if (!input.value->resident && !reach(*input.value->producer, mark, visit)) return;
       }
     }
   }
-  return cost;
-}
+
+  // Likewise for the operators that need the value to remake an output that `counts`.
+  template <typename Counts, typename Visit>
+  void dependents(Engine& engine, const Value& value, Counts counts, Visit visit) {
+    const std::uint64_t mark = engine.new_visit();
+    const auto reach_readers = [&](const Value& read) {
+      return std::ranges::all_of(read.consumers, [&](const Value::Use& use) {
+        return !counts(*use.op) || reach(*use.op, mark, visit);
+      });
+    };
+    queue_.clear();
+    if (!reach_readers(value)) return;
+    for (std::size_t i = 0; i < queue_.size(); ++i) {
+      for (const Operator::Output& output : queue_[i]->outputs) {
+        if (is_evicted(output) && !reach_readers(*output.value)) return;
+      }
+    }
+  }
+
+  double ancestor_cost(Engine& engine, const Value& value) {
+    Nanos cost = 0;
+    ancestors(engine, value, [&](const Operator& op) {
+      cost += op.cost;
+      return true;
+    });
+    return static_cast<double>(cost);
+  }
+
+  static bool is_evicted(const Operator::Output& output) {
+    return output.value != nullptr && !output.value->resident;
+  }
+
+ private:
+  template <typename Visit>
+  bool reach(const Operator& op, std::uint64_t mark, Visit& visit) {
+    if (op.visit == mark) return true;
+    op.visit = mark;
+    queue_.push_back(&op);
+    return visit(op);
+  }
+
+  std::vector<const Operator*> queue_;
+};
 
 }  // namespace dtr::engine

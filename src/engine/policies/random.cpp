@@ -1,3 +1,4 @@
+// Evicts any value, with the same sequence of draws in every step.
 #include <random>
 
 #include "engine/engine.h"
@@ -7,9 +8,13 @@ namespace {
 
 class Random final : public Policy {
  public:
-  Value& choose_victim(const Engine& engine) override {
-    const auto pool = engine.evictable();
+  Value& choose_victim() override {
+    const auto pool = engine().evictable();
     return *pool[generator_() % pool.size()];
+  }
+
+  void on_event(const Event& event) override {
+    if (event.kind == Event::Kind::kStep) generator_.seed();
   }
 
  private:

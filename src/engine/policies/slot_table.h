@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/graph.h"
+
+namespace dtr::engine {
+
+// A policy's own record for each value. A new value finds what an earlier one left in its slot.
+template <typename Record>
+class SlotTable {
+ public:
+  Record& operator[](const Value& value) {
+    if (value.slot >= records_.size()) records_.resize(2 * std::size_t{value.slot} + 1);
+    return records_[value.slot];
+  }
+  Record get(const Value& value) const {
+    return value.slot < records_.size() ? records_[value.slot] : Record{};
+  }
+
+ private:
+  std::vector<Record> records_;
+};
+
+}  // namespace dtr::engine
