@@ -1,0 +1,1 @@
+"""Measurements of torch_dtr beside plain PyTorch and its peers. Run them with scripts/benchmark."""

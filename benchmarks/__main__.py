@@ -1,0 +1,94 @@
+"""Measures torch_dtr on the CPU. Each command prints Markdown tables and saves them as JSON."""
+
+import argparse
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import models
+from benchmarks import correctness, overhead, peers, plot, prediction
+from benchmarks.launch import KEEP_MEMORY, RETURN_MEMORY, positive, restart_with
+from benchmarks.peers import LARGE_MODELS
+from benchmarks.report import Report, machine
+from models import BENCHMARKS
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[argparse.Namespace], Report]
+    models: Sequence[str]
+    repeats: int
+    size: str = "benchmark"
+    malloc: Mapping[str, str] | None = None
+    in_all: bool = True
+
+
+COMMANDS = {
+    "exact": Command(correctness.exact, BENCHMARKS, 4),
+    "resident": Command(correctness.resident, BENCHMARKS, 1, malloc=RETURN_MEMORY),
+    "flat": Command(correctness.flat, ("llama", "treelstm"), 1000, "tiny", RETURN_MEMORY),
+    "unreached": Command(overhead.unreached, LARGE_MODELS, 15),
+    "operators": Command(overhead.operators, (), 100),
+    "bookkeeping": Command(overhead.bookkeeping, ("lstm", "treelstm"), 15),
+    "scaling": Command(overhead.scaling, (), 30),
+    "log-cost": Command(overhead.log_cost, ("resnet50",), 7),
+    "predict": Command(prediction.predict, BENCHMARKS, 3),
+    "checkpoints": Command(peers.checkpoints, BENCHMARKS, 7),
+    "lowest": Command(peers.lowest, BENCHMARKS, 2),
+    "compile": Command(peers.compiled, LARGE_MODELS, 5, in_all=False),
+    "plot": Command(plot.plot, LARGE_MODELS, 1),
+    "record": Command(prediction.record, BENCHMARKS, 2, in_all=False),
+}
+
+
+def _parse() -> argparse.Namespace:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--models", nargs="+", choices=models.NAMES, metavar="NAME")
+    shared.add_argument("--repeats", type=positive, help="timed rounds, or steps")
+    shared.add_argument("--size", choices=models.SIZES)
+    shared.add_argument("--results", type=Path, default=Path("results"), metavar="FOLDER")
+
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers.add_parser("all", parents=[shared], help="Every command but compile and record.")
+    parsers = {
+        name: subparsers.add_parser(
+            name, parents=[shared], help=command.run.__doc__, description=command.run.__doc__
+        )
+        for name, command in COMMANDS.items()
+    }
+    parsers["compile"].add_argument(
+        "--backend", default="inductor", help="or aot_eager, which compiles sooner"
+    )
+    parsers["compile"].add_argument("--fractions", type=float, nargs="+", default=[0.5])
+    parsers["predict"].add_argument("--policy", default="online")
+    parsers["plot"].add_argument("-o", "--output", type=Path, help="an .svg or .png file")
+    parsers["record"].add_argument("folder", type=Path)
+    return parser.parse_args()
+
+
+def main() -> int:
+    """The exit status is 1 if a target was missed."""
+    options = _parse()
+    if options.command == "all":
+        names = [name for name, command in COMMANDS.items() if command.in_all]
+        calls = ([sys.executable, "-m", "benchmarks", name, *sys.argv[2:]] for name in names)
+        return int(any([subprocess.call(call) for call in calls]))
+
+    command = COMMANDS[options.command]
+    restart_with(command.malloc or KEEP_MEMORY)
+    # A run on some models does not overwrite the results of the others.
+    stem = ".".join([options.command, *(options.models or ())])
+    for key in ("models", "repeats", "size"):
+        setattr(options, key, getattr(options, key) or getattr(command, key))
+    print(f"## {options.command}\n\n{command.run.__doc__}\n\n{machine()}\n", flush=True)
+    report = command.run(options)
+    report.save(options.results / f"{stem}.json")
+    print(report.markdown(), end="\n\n")
+    return int(any(check["verdict"] != "met" for check in report.checks))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,124 @@
+"""The first two promises on the benchmark models: the same bits, and a limit that holds."""
+
+from argparse import Namespace
+from pathlib import Path
+
+
+from benchmarks.measure import (
+    Samples,
+    budgeted,
+    differing,
+    plain,
+    process_bytes,
+    progress,
+    training_of,
+    trainings,
+)
+from benchmarks.report import Report
+
+_FLAT_TOLERANCE_BYTES = 1 << 20
+# Resident memory also holds what is not a tensor: autograd's graph, our records, BLAS buffers.
+_RESIDENT_TOLERANCE = 0.01
+
+
+def exact(options: Namespace) -> Report:
+    """Loss, weights, gradients, buffers and RNG state against plain PyTorch, step by step."""
+    report = Report()
+    for name in options.models:
+        with training_of(name, options.size) as training:
+            limits = training.standard_limits()
+        with training_of(name, options.size) as training:
+            reference = list(training.fingerprints(plain, options.repeats, Samples()))
+        with training_of(name, options.size) as training:
+            run = list(training.fingerprints(training.checkpointing(), options.repeats, Samples()))
+        report.add(
+            model=name, method="checkpoint", differing_tensors=len(differing(reference, run))
+        )
+        for label, limit in limits.items():
+            samples = Samples()
+            with training_of(name, options.size) as training:
+                run = list(training.fingerprints(budgeted(limit), options.repeats, samples))
+            wrong = len(differing(reference, run))
+            peak = max((stats.peak_bytes for stats in samples.stats), default=0)
+            recomputed = sum(stats.recomputed_ops for stats in samples.stats)
+            report.add(
+                model=name,
+                method=f"dtr at {label}",
+                differing_tensors=wrong,
+                limit_bytes=limit,
+                peak_bytes=peak,
+                recomputed_operators=recomputed,
+            )
+            report.check(
+                f"{name} at {label}",
+                samples.failure or f"{wrong} differ, {limit - peak:,} bytes to spare",
+                "same bits, within the limit",
+                wrong == 0 and recomputed > 0 and peak <= limit,
+            )
+    return report
+
+
+def resident(options: Namespace) -> Report:
+    """The limit checked from outside, by the kernel's high-water mark of resident memory."""
+    report = Report()
+    for training in trainings(options.models, options.size):
+        cases = [
+            ("plain", plain, training.plain_peak),
+            ("checkpoint", training.checkpointing(), training.checkpoint_peak()),
+            *((f"dtr at {at}", budgeted(n), n) for at, n in training.standard_limits().items()),
+        ]
+        for label, method, expected in cases:
+            training.run(method)  # Libraries allocate their own buffers on first use.
+            training.prepare()
+            before = process_bytes("VmRSS")
+            Path("/proc/self/clear_refs").write_text("5")
+            samples = Samples()
+            for _ in range(options.repeats):
+                training.run(method, samples)
+            peak = training.resting + process_bytes("VmHWM") - before
+            report.add(
+                model=training.name,
+                method=label,
+                limit_or_tensor_peak_bytes=expected,
+                resident_peak_bytes=peak,
+                excess_share=peak / expected - 1,
+                note=samples.failure,
+            )
+            if label.startswith("dtr"):
+                excess = float("nan") if samples.failure else peak / expected - 1
+                quantity = f"{training.name}, {label}: resident memory over the limit"
+                report.at_most(quantity, excess, _RESIDENT_TOLERANCE, ".2%")
+    return report
+
+
+def flat(options: Namespace) -> Report:
+    """Memory over many steps at half the growth, from the first tenth of them to the last."""
+    report = Report()
+    for training in trainings(options.models, options.size):
+        budget = budgeted(training.limit_at(0.5))
+        for label, outer, inner in [
+            ("a scope per step", plain, budget),
+            ("one scope", budget, plain),
+        ]:
+            with outer():
+                for step in progress(range(options.repeats), training.name):
+                    if step == options.repeats // 10:
+                        tensors, process = training.resting_bytes(), process_bytes("VmRSS")
+                    training.next_round()
+                    with inner():
+                        training.step()
+                tensor_growth = training.resting_bytes() - tensors
+                process_growth = process_bytes("VmRSS") - process
+            report.add(
+                model=training.name,
+                scopes=label,
+                steps=options.repeats,
+                tensor_growth_bytes=tensor_growth,
+                resident_growth_bytes=process_growth,
+            )
+            case = f"{training.name}, {label}"
+            report.at_most(f"{case}: tensor bytes gained", tensor_growth, 0, ",")
+            report.at_most(
+                f"{case}: resident bytes gained", process_growth, _FLAT_TOLERANCE_BYTES, ","
+            )
+    return report

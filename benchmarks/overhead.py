@@ -1,0 +1,136 @@
+"""What torch_dtr itself costs, apart from recomputation."""
+
+import statistics
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import UNREACHED_LIMIT, Samples, Subject, budgeted, plain, trainings
+from benchmarks.report import Report
+
+_RECORDED_BYTES = 4096  # The smallest result that a budget records by default.
+
+
+class Chain(Subject):
+    """A chain of tanh on one small tensor. Backward, if it runs, is half of the operators."""
+
+    def __init__(self, operators: int, tensor_bytes: int, backward: bool = True) -> None:
+        self.name = f"{operators:,} operators"
+        self.length = operators // 2 if backward else operators
+        self._input = torch.randn(tensor_bytes // 4, requires_grad=True)
+        self._backward = backward
+
+    def step(self) -> None:
+        x = self._input
+        for _ in range(self.length):
+            x = x.tanh()
+        if self._backward:
+            torch.autograd.grad(x.sum(), self._input)
+
+
+def unreached(options: Namespace) -> Report:
+    """A step under a limit that it never reaches, against the plain step."""
+    report = Report()
+    for training in trainings(options.models, options.size):
+        methods = {"plain": plain, "dtr": budgeted(UNREACHED_LIMIT)}
+        runs = training.interleave(methods, options.repeats)
+        columns = runs["dtr"].relative_to(runs["plain"])
+        report.add(model=training.name, **columns)
+        report.at_most(f"{training.name}: time added", columns["time_ratio"] - 1, 0.02, ".1%")
+    return report
+
+
+def operators(options: Namespace) -> Report:
+    """Time added to each operator of a chain of small ones, under a limit that is not reached."""
+    report = Report()
+    count = 2000
+    for tensor_bytes in (64, _RECORDED_BYTES):
+        for passes, backward in [("forward", False), ("forward and backward", True)]:
+            methods = {"plain": plain, "dtr": budgeted(UNREACHED_LIMIT)}
+            runs = Chain(count, tensor_bytes, backward).interleave(methods, options.repeats)
+            added = statistics.median(_own_seconds(runs["dtr"], runs["plain"])) / count * 1e6
+            case = f"{tensor_bytes} bytes, {passes}"
+            report.add(
+                chain=case,
+                plain_us=statistics.median(runs["plain"].seconds) / count * 1e6,
+                added_us=added,
+                added_to_fastest_us=(min(runs["dtr"].seconds) - min(runs["plain"].seconds))
+                / count
+                * 1e6,
+            )
+            report.at_most(f"{case}: µs added per operator", added, 2)
+    return report
+
+
+def bookkeeping(options: Namespace) -> Report:
+    """At half the growth, the share of a step that is neither the plain step nor recomputation."""
+    report = Report()
+    for training in trainings(options.models, options.size):
+        methods = {"plain": plain, "dtr": budgeted(training.limit_at(0.5))}
+        runs = training.interleave(methods, options.repeats)
+        ours, share = runs["dtr"], float("nan")
+        row = {"model": training.name, **ours.relative_to(runs["plain"])}
+        if not ours.failure:
+            share = _median_share(_own_seconds(ours, runs["plain"]), ours)
+            row |= {
+                "recomputation_share": _median_share(
+                    [s.recompute_seconds for s in ours.stats], ours
+                ),
+                "search_share": _median_share([s.search_seconds for s in ours.stats], ours),
+                "bookkeeping_and_search_share": share,
+            }
+        report.add(**row)
+        report.at_most(f"{training.name}: bookkeeping and search", share, 0.05, ".1%")
+    return report
+
+
+def scaling(options: Namespace) -> Report:
+    """The cost per operator as a step grows a hundredfold, at half the growth."""
+    report = Report()
+    smallest = 100 if options.size == "tiny" else 10_000
+    for factor in (1, 10, 100):
+        count = smallest * factor
+        chain = Chain(count, _RECORDED_BYTES)
+        limit = chain.resting_bytes() + chain.length * _RECORDED_BYTES // 2
+        rounds = max(1, options.repeats // factor)
+        runs = chain.interleave({"plain": plain, "dtr": budgeted(limit)}, rounds)
+        if runs["dtr"].failure:
+            report.check(chain.name, runs["dtr"].failure, "completes", met=False)
+            return report
+        seconds = {
+            "plain_us": runs["plain"].seconds,
+            "dtr_us": runs["dtr"].seconds,
+            "bookkeeping_and_search_us": _own_seconds(runs["dtr"], runs["plain"]),
+        }
+        costs = {key: statistics.median(values) / count * 1e6 for key, values in seconds.items()}
+        report.add(operators=count, **costs, recomputed=runs["dtr"].stats[-1].recomputed_ops)
+    first, last = report.rows[0], report.rows[-1]
+    for key, label in [("dtr_us", "time"), ("bookkeeping_and_search_us", "bookkeeping and search")]:
+        report.at_most(f"{label} per operator, largest over smallest", last[key] / first[key], 2)
+    return report
+
+
+def log_cost(options: Namespace) -> Report:
+    """A step that writes a log, against one that does not."""
+    report = Report()
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "step.log")
+        for training in trainings(options.models, options.size):
+            methods = {"silent": budgeted(None), "logged": budgeted(None, log=log)}
+            runs = training.interleave(methods, options.repeats)
+            columns = runs["logged"].relative_to(runs["silent"])
+            report.add(model=training.name, **columns, log_bytes=log.stat().st_size)
+            report.at_most(f"{training.name}: time added", columns["time_ratio"] - 1, 0.05, ".1%")
+    return report
+
+
+def _own_seconds(ours: Samples, baseline: Samples) -> list[float]:
+    """Per round, what is left of a step after the plain step and the recomputation."""
+    rounds = zip(ours.seconds, ours.stats, baseline.seconds, strict=True)
+    return [total - stats.recompute_seconds - base for total, stats, base in rounds]
+
+
+def _median_share(parts: list[float], whole: Samples) -> float:
+    return statistics.median(part / total for part, total in zip(parts, whole.seconds, strict=True))

@@ -1,0 +1,169 @@
+"""Time against memory: torch_dtr at the very peak that each other method reaches."""
+
+import math
+import statistics
+from argparse import Namespace
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch._functorch.config
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+from benchmarks.measure import Method, Samples, Training, budgeted, first_line, plain, trainings
+from benchmarks.report import Report, Row
+
+LARGE_MODELS = ("resnet50", "densenet121", "gpt2", "llama")
+
+_ENOUGH = "checkpoint, just enough blocks"
+_EVERY = "checkpoint, every block"
+_SELECTIVE = "selective checkpoint"
+_HALVINGS = 6
+
+# What selective checkpointing keeps: the usual choice, the results of the costly operators.
+_COSTLY_OPERATORS = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.aten.bmm.default,
+    torch.ops.aten.convolution.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+]
+
+
+def checkpoints(options: Namespace) -> Report:
+    """torch.utils.checkpoint on enough blocks for half the growth, on all, and selectively."""
+    report = Report()
+    added: dict[str, dict[str, float]] = {_ENOUGH: {}, _EVERY: {}}
+    for training in trainings(options.models, options.size):
+        peers = _checkpointing_peers(training, report)
+        methods = {"plain": plain}
+        for label, (method, peak) in peers.items():
+            methods |= {label: method, f"dtr at {label}": budgeted(peak)}
+        runs = training.interleave(methods, options.repeats)
+        baseline = runs["plain"]
+        report.add(**_row(training, "plain", training.plain_peak, baseline, baseline))
+        for label, (_, peak) in peers.items():
+            theirs = _row(training, label, peak, runs[label], baseline)
+            ours = _row(training, "dtr", peak, runs[f"dtr at {label}"], baseline)
+            ours["added_over_peer_ratio"] = ratio = _added_ratio(ours, theirs)
+            report.rows += [theirs, ours]
+            if label in added and training.name in LARGE_MODELS:
+                added[label][training.name] = ratio
+    for label, target in [(_ENOUGH, 0.6), (_EVERY, 0.9)]:
+        if ratios := added[label]:
+            quantity = f"time added, over {label}: geometric mean of {', '.join(ratios)}"
+            report.at_most(quantity, _geometric_mean(list(ratios.values())), target)
+    for name, ratio in added[_EVERY].items():
+        report.at_most(f"time added, over {_EVERY}: {name}", ratio, 1)
+    return report
+
+
+def _checkpointing_peers(training: Training, report: Report) -> dict[str, tuple[Method, int]]:
+    """Each kind of checkpointing with its peak. One that cannot run gets a row that says why."""
+    peers = {}
+    half, blocks = training.limit_at(0.5), len(training.workload.blocks)
+    enough = bisect_left(range(blocks + 1), True, key=lambda k: training.checkpoint_peak(k) <= half)
+    if enough <= blocks:
+        peers[_ENOUGH] = training.checkpointing(enough), training.checkpoint_peak(enough)
+    else:
+        report.add(model=training.name, method=_ENOUGH, note="cannot reach half the growth")
+    peers[_EVERY] = training.checkpointing(), training.checkpoint_peak()
+    selective = training.checkpointing(
+        context_fn=partial(create_selective_checkpoint_contexts, _COSTLY_OPERATORS)
+    )
+    try:
+        peers[_SELECTIVE] = selective, training.peak_bytes(selective)
+    except RuntimeError as error:  # It refuses a model that writes a kept result in place.
+        report.add(model=training.name, method=_SELECTIVE, note=first_line(error))
+    return peers
+
+
+def compiled(options: Namespace) -> Report:
+    """torch.compile with activation_memory_budget, against its own unconstrained time. Slow."""
+    report = Report()
+    for training in trainings(options.models, options.size):
+        methods, peaks = {"plain": plain}, {}
+        for fraction in (1.0, *options.fractions):
+            label = f"torch.compile, budget {fraction:g}"
+            methods[label] = _compiling(training, options.backend, fraction)
+            training.run(methods[label])
+            peaks[label] = training.peak_bytes(methods[label])
+        unconstrained, *constrained = peaks
+        methods |= {f"dtr at {label}": budgeted(peaks[label]) for label in constrained}
+        runs = training.interleave(methods, options.repeats)
+        for label, peak in peaks.items():
+            report.add(**_row(training, label, peak, runs[label], runs[unconstrained]))
+            if label in constrained:
+                ours = _row(training, "dtr", peak, runs[f"dtr at {label}"], runs["plain"])
+                report.add(**ours, added_over_peer_ratio=_added_ratio(ours, report.rows[-1]))
+        methods.clear()
+        torch.compiler.reset()
+    return report
+
+
+def _compiling(training: Training, backend_name: str, fraction: float) -> Method:
+    # Dynamo's cache ignores the setting but tells backends apart, so each budget gets its own.
+    def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
+        with torch._functorch.config.patch(activation_memory_budget=fraction):
+            return torch._dynamo.lookup_backend(backend_name)(graph, inputs)
+
+    loss = torch.compile(training.workload.loss, backend=backend, dynamic=False)
+
+    @contextmanager
+    def method() -> Iterator[None]:
+        with patch.object(training.workload, "loss", loss):
+            yield
+
+    return method
+
+
+def lowest(options: Namespace) -> Report:
+    """The lowest limit at which a step completes, by bisection below checkpoint's peak."""
+    report = Report()
+    for training in trainings(options.models, options.size):
+        ceiling = training.checkpoint_peak()
+        training.warm_up(budgeted(ceiling))
+        fails, completes = training.resting, [ceiling]
+        for _ in range(_HALVINGS):
+            limit = (fails + completes[-1]) // 2
+            if training.run(budgeted(limit)).failure:
+                fails = limit
+            else:
+                completes.append(limit)
+        # At the edge one step may pass and the next be stopped as thrashing: all must complete.
+        for limit in reversed(completes):
+            runs = training.interleave({"plain": plain, "dtr": budgeted(limit)}, options.repeats)
+            if not runs["dtr"].failure:
+                break
+        row = _row(training, "dtr", limit, runs["dtr"], runs["plain"])
+        report.add(**row, checkpoint_peak_bytes=ceiling)
+        met = limit < ceiling and not runs["dtr"].failure
+        report.check(
+            f"{training.name}: lowest limit over checkpoint's peak",
+            f"{limit / ceiling:.2f}",
+            "< 1",
+            met,
+        )
+    return report
+
+
+def _row(training: Training, method: str, peak: int, run: Samples, baseline: Samples) -> Row:
+    measured = max((stats.peak_bytes for stats in run.stats), default=peak)
+    columns = training.memory_columns(measured) | run.relative_to(baseline)
+    return {"model": training.name, "method": method, **columns}
+
+
+def _added_ratio(ours: Row, theirs: Row) -> float:
+    """Our added time over theirs. NaN, which meets no target, if that was not measurable."""
+    if "time_ratio" not in ours or theirs["time_ratio"] <= 1:
+        return math.nan
+    return (ours["time_ratio"] - 1) / (theirs["time_ratio"] - 1)
+
+
+def _geometric_mean(ratios: list[float]) -> float:
+    # An added time lost in the noise would pull the mean to zero, so none counts as under a tenth.
+    return math.exp(statistics.fmean(math.log(max(ratio, 0.1)) for ratio in ratios))
