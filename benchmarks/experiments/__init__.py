@@ -1,0 +1,1 @@
+"""Models × budgets × policies in worker processes. See docs/experiments.md."""
