@@ -10,6 +10,7 @@
 #include "engine/policy.h"
 #include "simulator/options.h"
 #include "simulator/output.h"
+#include "simulator/report.h"
 #include "simulator/sweep.h"
 #include "simulator/text.h"
 
@@ -47,6 +48,7 @@ class Command {
     if (options_.command == "simulate") return simulate();
     if (options_.command == "check") check();
     if (options_.command == "sweep") print_sweep();
+    if (options_.command == "report") report();
     return 0;
   }
 
@@ -78,6 +80,15 @@ class Command {
       print_table(text, outcomes, grid_.budgets.size());
     }
     write(text.str());
+  }
+
+  void report() const {
+    const std::vector<Outcome> outcomes = run_grid();
+    const Budget budget = budget_.value_or(choose_budget(outcomes, options_.policy));
+    const Timeline unlimited(workloads_[0], Budget(), options_.policy, options_.max_slowdown);
+    const Timeline limited(workloads_[0], budget, options_.policy, options_.max_slowdown);
+    write(render_report(outcomes, grid_.budgets.size(), unlimited, limited));
+    console_.out << "Wrote " << printable(options_.output) << '\n';
   }
 
   std::vector<Outcome> run_grid() const {

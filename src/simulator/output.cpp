@@ -95,9 +95,9 @@ std::string explain_failure(const Outcome& outcome) {
     return "Stopped at a slowdown of " + format_fixed(outcome.slowdown(), 2) +
            ". Raise the budget or --max-slowdown, or try another policy.";
   }
-  std::string text = "With nothing left to evict, " + printable(result.failed_operator) +
-                     " needs " + format_size(result.needed_bytes) +
-                     " in all. Raise the budget, or try another policy.";
+  std::string text =
+      "With nothing left to evict, " + printable(shorten(result.failed_operator, 120)) + " needs " +
+      format_size(result.needed_bytes) + " in all. Raise the budget, or try another policy.";
   const std::string& budget = outcome.budget.text();
   if (outcome.limit <= 100 && budget.find_first_not_of("0123456789.") == std::string::npos) {
     text += " A bare number is bytes; a percentage is written like 50%.";

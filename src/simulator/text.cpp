@@ -35,6 +35,12 @@ std::string format_share(std::int64_t part, std::int64_t whole) {
   return format_fixed(100 * share, 1) + "%";
 }
 
+std::string shorten(std::string_view text, std::size_t length) {
+  if (text.size() <= length) return std::string(text);
+  while (length > 0 && (text[length] & 0xC0) == 0x80) --length;
+  return std::string(text.substr(0, length)) + "…";
+}
+
 std::string printable(std::string_view text) {
   // The way through JSON repairs the UTF-8.
   const auto valid = nlohmann::json::parse(logger::to_json_string(text)).get<std::string>();
@@ -55,8 +61,8 @@ std::string printable(std::string_view text) {
 std::string csv_field(std::string_view text) {
   std::string field = printable(text);
   // A spreadsheet evaluates what begins with one of these, even in quotes.
-  if (!field.empty() && field.find_first_of("=+-@") == field.find_first_not_of(' '))
-    field.insert(0, 1, '\'');
+  const std::size_t first = field.find_first_not_of(' ');
+  if (first != std::string::npos && first == field.find_first_of("=+-@")) field.insert(0, 1, '\'');
   if (field.find_first_of(",;\"") == std::string::npos) return field;
   std::ostringstream out;
   out << std::quoted(field, '"', '"');

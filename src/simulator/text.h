@@ -15,6 +15,8 @@ std::string format_time(engine::Nanos time);
 std::string format_count(std::int64_t count);
 // "12.5%"; of a whole of 0, "0.0%".
 std::string format_share(std::int64_t part, std::int64_t whole);
+// At most `length` bytes of whole characters, and an ellipsis if there were more.
+std::string shorten(std::string_view text, std::size_t length);
 
 // Each makes any bytes inert in its place: valid UTF-8 with no control character, markup or
 // formula.

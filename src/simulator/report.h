@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "simulator/timeline.h"
+
+namespace dtr::simulator {
+
+// The budget to show in detail: of those that `policy` completes, the nearest to half the peak.
+Budget choose_budget(std::span<const Outcome> sweep, std::string_view policy);
+
+// A page with no script and no outside resource. `sweep` is of the timelines' workload alone.
+std::string render_report(std::span<const Outcome> sweep, std::size_t budget_count,
+                          const Timeline& unlimited, const Timeline& limited);
+
+}  // namespace dtr::simulator
