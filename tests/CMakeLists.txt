@@ -12,3 +12,6 @@ function(dtr_test_suite folder)
 endfunction()
 
 dtr_test_suite(engine dtr_engine)
+dtr_test_suite(logger dtr_logger dtr_json)
+dtr_test_suite(simulator dtr_simulator dtr_json)
+add_subdirectory(fuzz)

@@ -125,7 +125,8 @@ class Report {
     std::ranges::stable_sort(operators, std::greater(), &OperatorTotals::bytes_at_peak);
     bands_.push_back({"fixed", "not evictable (weights, inputs, …)"});
     for (const OperatorTotals& op : operators) {
-      if (op.bytes_at_peak == 0 || holders_.size() == kMostNamed) break;
+      const bool invisible = op.bytes_at_peak <= workload_.unlimited_peak / 500;
+      if (invisible || holders_.size() == kMostNamed) break;
       bands_.push_back({colour(holders_.size()), op.name});
       holders_.push_back(op.name);
     }
@@ -156,15 +157,14 @@ class Report {
                device.empty() ? "" : "on " + shorten(device, kNameLength));
     write_tile("Operator time", format_time(workload_.base_cost),
                format_count(workload_.operators) + " operators");
-    write_tile(
-        "Slowdown with " + describe_budget(chosen_), table_cell(chosen_),
-        std::string(chosen_.policy) + ", " + format_count(chosen_.result.evictions) + " evictions");
+    write_tile("Slowdown", table_cell(chosen_),
+               "with " + describe_budget(chosen_) + ", " + std::string(chosen_.policy));
     const Outcome& lowest = *std::ranges::min_element(sweep_, {}, [](const Outcome& outcome) {
       return std::tuple(!outcome.ok(), outcome.limit, outcome.result.recompute_cost);
     });
     if (lowest.ok()) {
-      write_tile("Lowest budget tried that completes", describe_budget(lowest),
-                 std::string(lowest.policy) + ", slowdown " + table_cell(lowest));
+      write_tile("Lowest budget met", format_size(std::min(lowest.limit, workload_.unlimited_peak)),
+                 "slowdown " + table_cell(lowest) + ", " + std::string(lowest.policy));
     }
     out_ << "</div>\n";
   }
@@ -178,15 +178,16 @@ class Report {
     return least;
   }
 
-  // Shows the best policy at every budget, and lets no bad one flatten the rest.
+  // A few bad runs would flatten the rest, so the axis ends at 2 if any run stays below that.
   double highest_plotted_slowdown() const {
-    double top = 1.02;
-    for (std::size_t i = 0; i < sweep_.size(); ++i) {
-      if (!sweep_[i].ok()) continue;
-      top = std::max(
-          top, std::min(sweep_[i].slowdown(), std::max(2.0, least_slowdown(i % budget_count_))));
+    double least = std::numeric_limits<double>::infinity();
+    double most = 1.02;
+    for (const Outcome& outcome : sweep_) {
+      if (!outcome.ok()) continue;
+      least = std::min(least, outcome.slowdown());
+      most = std::max(most, outcome.slowdown());
     }
-    return 1 + (top - 1) * 1.05;
+    return 1 + ((least < 2 ? std::min(most, 2.0) : most) - 1) * 1.05;
   }
 
   void write_slowdown_plot() {
