@@ -1,13 +1,60 @@
 #include "simulator/workload.h"
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "engine/policy.h"
 
 namespace dtr::simulator {
+namespace {
 
+using engine::Event;
+using engine::ValueId;
 using Status = engine::SimulationResult::Status;
+
+// The engine takes a constant to last as long as an operator reads it. But a log that began in the
+// middle of a step has constants that are then overwritten or handed over. Here the first kind is
+// released, and followed by a new constant; the second is kept.
+void preserve_constants(logger::Log& log) {
+  std::unordered_set<ValueId> constants;
+  std::vector<std::pair<std::size_t, Event>> additions;  // Each with the index that it follows.
+  for (std::size_t i = 0; i < log.trace.size(); ++i) {
+    Event& event = log.trace[i];
+    if (event.kind == Event::Kind::kConstant) constants.insert(event.value);
+    if (event.kind == Event::Kind::kHandOver && constants.contains(event.value))
+      event.kind = Event::Kind::kKeep;
+    std::erase_if(event.results, [&](const engine::Result& result) {
+      if (result.overwrites < 0 || !constants.contains(event.inputs[result.overwrites]))
+        return false;
+      additions.emplace_back(
+          i, Event{.kind = Event::Kind::kRelease, .value = event.inputs[result.overwrites]});
+      additions.emplace_back(
+          i, Event{.kind = Event::Kind::kConstant, .value = result.id, .bytes = result.bytes});
+      constants.insert(result.id);
+      return true;
+    });
+  }
+  if (additions.empty()) return;
+
+  engine::Trace trace;
+  trace.reserve(log.trace.size() + additions.size());
+  auto addition = additions.begin();
+  for (std::size_t i = 0; i < log.trace.size(); ++i) {
+    trace.push_back(std::move(log.trace[i]));
+    for (; addition != additions.end() && addition->first == i; ++addition)
+      trace.push_back(addition->second);
+  }
+  log.trace = std::move(trace);
+  for (logger::Annotation& annotation : log.annotations) {
+    annotation.position +=
+        std::ranges::partition_point(
+            additions, [&](const auto& added) { return added.first < annotation.position; }) -
+        additions.begin();
+  }
+}
+
+}  // namespace
 
 std::string_view Outcome::status() const {
   if (ok()) return "ok";
@@ -21,8 +68,9 @@ double Outcome::slowdown() const {
 }
 
 Workload::Workload(std::string name, logger::Log log) : name(std::move(name)), log(std::move(log)) {
-  for (const engine::Event& event : this->log.trace) {
-    if (event.kind != engine::Event::Kind::kCall) continue;
+  preserve_constants(this->log);
+  for (const Event& event : this->log.trace) {
+    if (event.kind != Event::Kind::kCall) continue;
     ++operators;
     base_cost += event.call.cost;
   }

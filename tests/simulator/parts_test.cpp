@@ -42,6 +42,30 @@ TEST_CASE("Numbers are written for people") {
   CHECK(format_share(1, 0) == "0.0%");
 }
 
+TEST_CASE(
+    "What came of a constant can be recomputed after the constant is written or handed over") {
+  using engine::Event;
+  using Kind = Event::Kind;
+  const auto call = [](engine::ValueId input, std::vector<engine::Result> results) {
+    return Event{
+        .call = {.name = "f", .cost = 1}, .inputs = {input}, .results = std::move(results)};
+  };
+  const bool overwritten = GENERATE(true, false);
+  const engine::Trace trace = {
+      {.kind = Kind::kConstant, .value = 1, .bytes = 100},
+      call(1, {{2, 10}}),
+      overwritten ? call(1, {{3, 100, 0}}) : Event{.kind = Kind::kHandOver, .value = 1},
+      {.kind = Kind::kEvict, .value = 2},
+      call(2, {})};
+  logger::Log log;
+  log.trace = trace;
+  log.annotations.push_back({3, "before the eviction"});
+  const Workload workload("late", log);
+  CHECK(workload.simulate(Budget(), "lru", 2).result.recomputed_ops == 1);
+  CHECK(workload.unlimited_peak == (overwritten ? 210 : 110));
+  CHECK(workload.log.trace.at(workload.log.annotations[0].position).kind == Kind::kEvict);
+}
+
 TEST_CASE("A timeline tells who holds the memory and what is recomputed") {
   const Workload workload("paper", logger::read_log(testing::fixture("paper.log")));
   const std::vector<std::string_view> names = {"embed", "pool", "absent"};
