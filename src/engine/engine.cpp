@@ -39,12 +39,12 @@ void Engine::set_observer(Observer* observer) {
 }
 
 void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature) {
-  if (replay_stack_.empty()) policy_->prepare(Event::Kind::kCall, signature);
+  if (replay_stack_.empty()) policy_->prepare(signature);
   lock_and_restore(inputs);
 }
 
-void Engine::prepare_for(Value& value, Event::Kind kind) {
-  if (replay_stack_.empty()) policy_->prepare(kind, 0);
+void Engine::prepare_for(Value& value) {
+  if (replay_stack_.empty()) policy_->prepare(0);
   restore(value);
 }
 
@@ -124,14 +124,15 @@ void Engine::release(Value& value) {
 }
 
 void Engine::pin(Value& value) {
-  prepare_for(value, Event::Kind::kPin);
+  prepare_for(value);
   value.pinned = true;
   update_pool(value);
   emit(Event::Kind::kPin, value.id);
 }
 
 void Engine::keep(Value& value) {
-  prepare_for(value, Event::Kind::kKeep);
+  prepare_for(value);
+  untracked_bytes_ += value.bytes;
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
   resident_bytes_ -= value.bytes;
   value.bytes = 0;
@@ -143,7 +144,8 @@ void Engine::keep(Value& value) {
 }
 
 void Engine::hand_over(Value& value) {
-  prepare_for(value, Event::Kind::kHandOver);
+  prepare_for(value);
+  untracked_bytes_ += value.bytes;
   const ValueId id = value.id;
   mark_dead(value);
   set_resident(value, false);
@@ -159,6 +161,7 @@ bool Engine::evict(Value& value) {
 }
 
 void Engine::note_untracked(std::span<const Bytes> peaks, Bytes level) {
+  untracked_bytes_ = level;
   event_.peaks.assign(peaks.begin(), peaks.end());
   emit(Event::Kind::kUntracked, 0, level);
 }

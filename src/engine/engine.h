@@ -91,6 +91,8 @@ class Engine {
   Nanos now() const { return counters_.base_cost + counters_.recompute_cost; }
   const Counters& counters() const { return counters_; }
   Bytes resident_bytes() const { return resident_bytes_; }
+  // As last noted, plus what was kept or handed over since.
+  Bytes untracked_bytes() const { return untracked_bytes_; }
   // Of the live values that have a producer, resident or not.
   Bytes recomputable_bytes() const { return recomputable_bytes_; }
   std::size_t operator_count() const { return operator_count_; }
@@ -105,7 +107,7 @@ class Engine {
   void collect(Value& value);
   void collect(Operator& op);
   void drain_garbage();
-  void prepare_for(Value& value, Event::Kind kind);
+  void prepare_for(Value& value);
   void emit(Event::Kind kind, ValueId value = 0, Bytes bytes = 0);
 
   // residency.cpp: locks, eviction, and what is wanted back.
@@ -138,6 +140,7 @@ class Engine {
   Counters counters_;
   Bytes resident_bytes_ = 0;
   Bytes recomputable_bytes_ = 0;
+  Bytes untracked_bytes_ = 0;
   ValueId next_id_ = 1;
   std::size_t operator_count_ = 0;
   std::vector<Value*> values_;  // Owns the values, and through them the operators.

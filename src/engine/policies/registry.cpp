@@ -6,6 +6,7 @@
 
 namespace dtr::engine {
 
+std::unique_ptr<Policy> make_auto();
 std::unique_ptr<Policy> make_dtr();
 std::unique_ptr<Policy> make_dtr_eq();
 std::unique_ptr<Policy> make_dtr_local();
@@ -13,13 +14,14 @@ std::unique_ptr<Policy> make_largest();
 std::unique_ptr<Policy> make_lru();
 std::unique_ptr<Policy> make_msps();
 std::unique_ptr<Policy> make_online();
+std::unique_ptr<Policy> make_plan();
 std::unique_ptr<Policy> make_random();
 
 std::span<const PolicyEntry> policies() {
   static constexpr std::array kEntries{
-      PolicyEntry{"auto", "online until steps repeat, then plan", make_online},
+      PolicyEntry{"auto", "online until steps repeat, then plan", make_auto},
       PolicyEntry{"online", "the best rule that sees only the past", make_online},
-      PolicyEntry{"plan", "plans the whole step ahead", make_online},
+      PolicyEntry{"plan", "plans the whole step ahead", make_plan},
       PolicyEntry{"dtr", "the paper's rule, with exact evicted neighborhoods", make_dtr},
       PolicyEntry{"dtr-eq", "the paper's rule, with union-find neighborhoods", make_dtr_eq},
       PolicyEntry{"dtr-local", "the paper's rule, without neighborhoods", make_dtr_local},

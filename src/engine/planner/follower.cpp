@@ -1,0 +1,124 @@
+#include "engine/planner/follower.h"
+
+#include <algorithm>
+
+namespace dtr::engine::planner {
+
+void Follower::start(Engine& engine, const Step& step, const Plan& plan) {
+  engine_ = &engine;
+  step_ = &step;
+  plan_ = &plan;
+  next_ = 0;
+  items_.assign(step.items.size(), {});
+  created_ = 0;
+  offers_.clear();
+  first_offer_ = 0;
+
+  for (Value* value : engine.values()) {
+    if (value->producer != nullptr && value->live)
+      items_.push_back({value, step.reads_older_values});
+  }
+  const auto first_older = static_cast<Index>(step.items.size());
+  std::ranges::sort(std::span(items_).subspan(first_older), {},
+                    [](const Tracked& older) { return older.value->id; });
+  for (Index item = first_older; item < std::ssize(items_); ++item) {
+    numbers_[*items_[item].value].item = item;
+    offers_.push_back(item);
+  }
+}
+
+void Follower::stop() {
+  plan_ = nullptr;
+  for (const Tracked& item : items_) {
+    if (item.value != nullptr && item.held) engine_->settle(*item.value);
+  }
+  items_.clear();
+}
+
+void Follower::prepare(std::uint64_t signature) {
+  if (step_->moments[plan_->actions[next_].position.moment].signature != signature) return;
+  while (following() && plan_->actions[next_].position.is_replay()) {
+    Operator* op = nullptr;
+    for (const Index item : step_->outputs_of(plan_->actions[next_].position.op)) {
+      const Value* value = items_[item].value;
+      if (value != nullptr && value->producer != nullptr) op = value->producer;
+    }
+    begin_run();
+    if (op != nullptr) engine_->rerun(*op);
+    // A call from within the replay ends the plan.
+    if (following()) end_run();
+  }
+}
+
+void Follower::advance(std::uint64_t hash) {
+  const Position position = plan_->actions[next_].position;
+  if (position.is_replay() || step_->moments[position.moment].hash != hash ||
+      position.moment == step_->size() - 1) {
+    return stop();
+  }
+  begin_run();
+  end_run();
+}
+
+Value* Follower::victim() {
+  for (; first_offer_ < offers_.size(); ++first_offer_) {
+    const auto [value, held] = items_[offers_[first_offer_]];
+    if (value != nullptr && !held && value->pool_index != Value::kNowhere) return value;
+  }
+  return nullptr;
+}
+
+bool Follower::keeps(const Value& value) const {
+  const Index item = item_of(value);
+  return item != kNone && items_[item].held;
+}
+
+void Follower::on_created(Value& value) {
+  // Constants may come before start(), so they are not counted.
+  if (value.producer == nullptr) return;
+  const auto end = static_cast<Index>(step_->items.size());
+  while (created_ < end && step_->items[created_].producer == kNone) ++created_;
+  if (created_ == end) return;
+  numbers_[value].item = created_;
+  items_[created_++] = {&value, true};
+}
+
+void Follower::on_destroyed(const Value& value) {
+  if (const Index item = item_of(value); item != kNone) items_[item] = {};
+}
+
+void Follower::on_evictable(const Value& value) {
+  const Index item = item_of(value);
+  if (item != kNone && !items_[item].held) offers_.push_back(item);
+}
+
+Index Follower::item_of(const Value& value) const {
+  const Index item = numbers_.get(value).item;
+  return item != kNone && item < std::ssize(items_) && items_[item].value == &value ? item : kNone;
+}
+
+std::span<const Index> Follower::dropped() const {
+  const auto first = plan_->dropped.begin();
+  return {first + (next_ > 0 ? plan_->actions[next_ - 1].end_dropped : 0),
+          first + plan_->actions[next_].end_dropped};
+}
+
+// Inputs are let go before a replay, so that it may take their buffers.
+void Follower::begin_run() {
+  for (const Index item : step_->outputs_of(plan_->actions[next_].position.op)) {
+    items_[item].held = true;
+  }
+  for (const Index item : dropped()) items_[item].held = false;
+}
+
+void Follower::end_run() {
+  for (const Index item : dropped()) {
+    Value* value = items_[item].value;
+    if (value == nullptr) continue;
+    engine_->settle(*value);
+    if (value->resident) offers_.push_back(item);
+  }
+  ++next_;
+}
+
+}  // namespace dtr::engine::planner

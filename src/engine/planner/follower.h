@@ -1,0 +1,61 @@
+// Carries out a plan in an engine.
+//
+// The plan's replays run when they are due, but what it drops is only offered for eviction. So a
+// plan never evicts without need, and whatever it leaves missing the engine restores as usual.
+#pragma once
+
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/planner/planner.h"
+#include "engine/policies/slot_table.h"
+
+namespace dtr::engine::planner {
+
+class Follower {
+ public:
+  // REQUIRES: the step's first moment is yet to come. The step and the plan last until stop().
+  void start(Engine& engine, const Step& step, const Plan& plan);
+  void stop();
+  bool following() const { return plan_ != nullptr; }
+
+  // Runs the replays before the next moment, if that has this signature.
+  void prepare(std::uint64_t signature);
+  // A moment is over. Stops unless `hash`, of the step so far, is as planned.
+  void advance(std::uint64_t hash);
+
+  // Null if the plan has nothing to offer.
+  Value* victim();
+  bool keeps(const Value& value) const;
+
+  void on_created(Value& value);
+  void on_destroyed(const Value& value);
+  void on_evictable(const Value& value);
+
+ private:
+  struct Tracked {
+    Value* value = nullptr;
+    bool held = false;
+  };
+  struct Number {
+    Index item = kNone;
+  };
+
+  Index item_of(const Value& value) const;
+  std::span<const Index> dropped() const;
+  void begin_run();
+  void end_run();
+
+  Engine* engine_ = nullptr;
+  const Step* step_ = nullptr;
+  const Plan* plan_ = nullptr;
+  std::size_t next_ = 0;  // In the plan's actions.
+  // The step's items, then the values of earlier steps.
+  std::vector<Tracked> items_;
+  Index created_ = 0;
+  SlotTable<Number> numbers_;
+  std::vector<Index> offers_;  // From first_offer_ on; some may no longer be valid.
+  std::size_t first_offer_ = 0;
+};
+
+}  // namespace dtr::engine::planner

@@ -1,0 +1,143 @@
+#include "engine/planner/known_steps.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+namespace dtr::engine::planner {
+namespace {
+
+constexpr std::size_t kMaxSteps = 8;
+// Steps of one structure are the same step if their fixed memory is within this part of the limit.
+constexpr Bytes kMemoryParts = 128;
+// Costs have drifted once they differ by this part in all.
+constexpr Nanos kCostParts = 8;
+// The parts of a step's recomputation that a first plan, and a better one, are expected to save.
+constexpr Nanos kFirstPlanParts = 4;
+constexpr Nanos kBetterPlanParts = 16;
+
+bool is_close(Bytes a, Bytes b, Bytes limit) { return std::abs(a - b) <= limit / kMemoryParts; }
+
+bool has_same_structure(const Step& a, const Step& b) {
+  return a.size() == b.size() && a.moments.back().hash == b.moments.back().hash;
+}
+
+bool has_same_memory(const Step& a, const Step& b, Bytes limit) {
+  return std::ranges::equal(a.moments, b.moments, [&](const Moment& x, const Moment& y) {
+    return is_close(x.fixed + x.allocates, y.fixed + y.allocates, limit);
+  });
+}
+
+bool has_same_costs(const Step& a, const Step& b) {
+  Nanos total = 0;
+  Nanos difference = 0;
+  for (Index i = 0; i < a.size(); ++i) {
+    total += a.moments[i].cost;
+    difference += std::abs(a.moments[i].cost - b.moments[i].cost);
+  }
+  return difference <= total / kCostParts;
+}
+
+void set_limit(KnownStep& known, Bytes limit) {
+  if (known.limit == limit) return;
+  known.limit = limit;
+  known.online_cost = kForever;
+  known.credit = 0;
+  known.effort.reset();
+  known.plan.reset();
+}
+
+}  // namespace
+
+void KnownSteps::learn(const Step& step, const Outcome& outcome) {
+  // Without pressure there is nothing to save, and then not even a copy is worth its time.
+  if (thrifty_ && !outcome.evicted) return;
+
+  KnownStep* previous = steps_.empty() ? nullptr : &steps_.front();
+  const auto alike = [&](const KnownStep& known) { return has_same_structure(known.step, step); };
+  const auto same = std::ranges::find_if(steps_, [&](const KnownStep& known) {
+    return alike(known) && has_same_memory(known.step, step, outcome.limit);
+  });
+  if (same != steps_.end()) {
+    steps_.splice(steps_.begin(), steps_, same);
+  } else {
+    // Optimizer state that appears after the first step does not make the second a stranger.
+    const auto found = std::ranges::find_if(steps_, alike);
+    const bool inherits = found != steps_.end() && found->limit == outcome.limit;
+    const int sightings = inherits ? found->sightings : 0;
+    const Nanos credit = inherits ? std::exchange(found->credit, 0) : 0;
+    KnownStep& added = add(step);
+    added.limit = outcome.limit;
+    added.sightings = sightings;
+    added.credit = credit;
+  }
+  KnownStep& known = steps_.front();
+  if (previous != nullptr) previous->successor = known.id;
+  set_limit(known, outcome.limit);
+  known.sightings = std::min(known.sightings + 1, 2);
+
+  const Nanos cost = outcome.recompute_cost;
+  if (!outcome.began_with_plan) known.online_cost = cost;
+  const bool followed = known.plan && outcome.completed_plan == known.id;
+  const Nanos overrun = followed ? cost - known.plan->cost : 0;
+  if (!known.effort || overrun > cost / kBetterPlanParts || !has_same_costs(known.step, step)) {
+    known.step = step;
+    known.effort.reset();
+  }
+  if (known.effort == Effort::kFull) return;
+  const bool is_first = !known.plan && !known.effort;
+  known.credit += is_first ? cost / kFirstPlanParts : std::max(overrun, cost / kBetterPlanParts);
+}
+
+KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes limit) {
+  KnownStep* best = nullptr;
+  int best_rank = 0;
+  for (KnownStep& known : steps_) {
+    if (known.step.moments.front().signature != signature) continue;
+    const bool close = is_close(known.step.first_untracked, untracked, limit);
+    const int rank = !close ? 1 : known.id != steps_.front().successor ? 2 : 3;
+    if (rank > best_rank) {
+      best = &known;
+      best_rank = rank;
+    }
+  }
+  if (best_rank == 1) {
+    if (thrifty_) return nullptr;
+    // Take it that whatever appeared or went since then does so for the whole step.
+    Step shifted = best->step;
+    const Bytes shift = untracked - std::exchange(shifted.first_untracked, untracked);
+    for (Moment& moment : shifted.moments) {
+      moment.fixed += shift;
+      moment.fixed_peak += shift;
+    }
+    best = &add(shifted);
+  }
+  if (best != nullptr) set_limit(*best, limit);
+  return best;
+}
+
+bool KnownSteps::should_plan(const KnownStep& known) const {
+  if (known.effort == Effort::kFull || known.online_cost == 0) return false;
+  return !thrifty_ ||
+         (known.sightings > 1 && known.credit >= planning_time(known.step, next_effort(known)));
+}
+
+void KnownSteps::plan(KnownStep& known) const {
+  known.effort = next_effort(known);
+  known.credit = std::max<Nanos>(known.credit - planning_time(known.step, *known.effort), 0);
+  known.plan = make_plan(known.step, known.limit, *known.effort);
+  if (known.plan && known.plan->cost >= known.online_cost) known.plan.reset();
+}
+
+KnownStep& KnownSteps::add(const Step& step) {
+  if (steps_.size() == kMaxSteps) steps_.pop_back();
+  return steps_.emplace_front(KnownStep{.id = ++last_id_, .step = step});
+}
+
+Effort KnownSteps::next_effort(const KnownStep& known) const {
+  const bool full =
+      !thrifty_ || known.effort || known.credit >= planning_time(known.step, Effort::kFull);
+  return full ? Effort::kFull : Effort::kQuick;
+}
+
+}  // namespace dtr::engine::planner

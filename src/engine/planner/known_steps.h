@@ -1,0 +1,54 @@
+// Remembers the last few kinds of step and their plans, and decides when planning pays.
+#pragma once
+
+#include <list>
+#include <optional>
+
+#include "engine/planner/planner.h"
+
+namespace dtr::engine::planner {
+
+struct KnownStep {
+  std::uint64_t id = 0;
+  Step step;
+  int sightings = 0;
+  std::uint64_t successor = 0;  // The id of the step that last came next.
+
+  // All below holds for this limit.
+  Bytes limit = 0;
+  Nanos online_cost = kForever;  // The recomputation when it last ran without a plan.
+  Nanos credit = 0;              // What planning would have saved so far, less what it took.
+  std::optional<Effort> effort;  // Of the last attempt, unless the step has drifted since.
+  std::optional<Plan> plan;
+};
+
+class KnownSteps {
+ public:
+  // Unless `thrifty`, a step is planned fully once it has been seen.
+  explicit KnownSteps(bool thrifty) : thrifty_(thrifty) {}
+
+  // How a step went.
+  struct Outcome {
+    Bytes limit = 0;
+    Nanos recompute_cost = 0;
+    bool evicted = false;
+    bool began_with_plan = false;
+    std::uint64_t completed_plan = 0;  // The id of the step whose plan it followed to the end.
+  };
+  void learn(const Step& step, const Outcome& outcome);
+
+  // The step that most likely begins like this, or null. Valid until learn().
+  KnownStep* predict(std::uint64_t signature, Bytes untracked, Bytes limit);
+  bool should_plan(const KnownStep& known) const;
+  void plan(KnownStep& known) const;
+
+ private:
+  KnownStep& add(const Step& step);
+  Effort next_effort(const KnownStep& known) const;
+
+  bool thrifty_;
+  std::list<KnownStep> steps_;  // The latest first.
+  std::uint64_t last_id_ = 0;
+};
+
+}  // namespace dtr::engine::planner

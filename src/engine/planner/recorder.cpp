@@ -1,0 +1,230 @@
+#include "engine/planner/recorder.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace dtr::engine::planner {
+namespace {
+
+constexpr std::size_t kMaxIds = 16 * std::size_t{Recorder::kMaxMoments};
+
+}  // namespace
+
+void Recorder::start(std::span<Value* const> values, Bytes untracked) {
+  recording_ = values.size() < kMaxIds;
+  step_.moments.clear();
+  step_.inputs.clear();
+  step_.items.clear();
+  step_.reads_older_values = false;
+  items_by_id_.clear();
+  fixed_from_.clear();
+  last_read_.clear();
+  older_.clear();
+  hash_ = 0;
+  untracked_ = untracked_peak_ = untracked;
+  if (!recording_) return;
+  for (const Value* value : values) {
+    if (value->external) continue;
+    const bool evictable = value->producer != nullptr && !value->pinned;
+    if (value->live || !evictable) older_.push_back({value->id, value->bytes, evictable});
+  }
+  std::ranges::sort(older_, {}, &Older::id);
+}
+
+void Recorder::on_event(const Event& event) {
+  if (!recording_) return;
+  switch (event.kind) {
+    case Event::Kind::kCall:
+      return add_call(event);
+    case Event::Kind::kConstant:
+      mix(event.bytes);
+      add_item(event.value, {.bytes = event.bytes, .lost_at = kNone, .fixed_until = kNever});
+      fixed_from_.back() = step_.size();
+      return;
+    case Event::Kind::kRelease:
+      return release(event.value);
+    case Event::Kind::kPin:
+    case Event::Kind::kKeep:
+    case Event::Kind::kHandOver:
+      return take_out(event);
+    case Event::Kind::kUntracked:
+      untracked_ = event.bytes;
+      for (const Bytes peak : event.peaks) untracked_peak_ = std::max(untracked_peak_, peak);
+      return;
+    case Event::Kind::kEvict:
+    case Event::Kind::kBackward:
+    case Event::Kind::kStep:
+      return;
+  }
+}
+
+const Step* Recorder::finish() {
+  if (!recording_ || step_.moments.empty()) return nullptr;
+  add_moment(0, {});
+  recording_ = false;
+  if (step_.reads_older_values) {
+    for (Index item = 0; item < std::ssize(step_.items); ++item) {
+      if (step_.items[item].released_at == kNever) step_.inputs.push_back(item);
+    }
+    step_.moments.back().end_input = static_cast<Index>(step_.inputs.size());
+  }
+  add_fixed_values();
+  return &step_;
+}
+
+Index Recorder::find(ValueId id) const {
+  return id - first_id_ < items_by_id_.size() ? items_by_id_[id - first_id_] : kNone;
+}
+
+Recorder::Older* Recorder::find_older(ValueId id) {
+  const auto found = std::ranges::lower_bound(older_, id, {}, &Older::id);
+  return found != older_.end() && found->id == id ? &*found : nullptr;
+}
+
+void Recorder::add_moment(std::uint64_t signature, std::span<const ValueId> inputs) {
+  if (step_.moments.empty()) step_.first_untracked = untracked_;
+  mix(signature);
+  const auto first_input = static_cast<Index>(step_.inputs.size());
+  for (const ValueId id : inputs) {
+    if (const Index item = find(id); item != kNone) {
+      mix(item);
+      if (std::exchange(last_read_[item], step_.size()) != step_.size())
+        step_.inputs.push_back(item);
+    } else if (Older* older = find_older(id)) {
+      older->read = true;
+      step_.reads_older_values |= older->evictable;
+    }
+  }
+  const auto items = static_cast<Index>(step_.items.size());
+  step_.moments.push_back({.signature = signature,
+                           .hash = hash_,
+                           .fixed = untracked_,
+                           .fixed_peak = std::max(untracked_peak_, untracked_),
+                           .first_input = first_input,
+                           .end_input = static_cast<Index>(step_.inputs.size()),
+                           .first_output = items,
+                           .end_output = items});
+  untracked_peak_ = 0;
+  if (step_.size() > kMaxMoments || step_.inputs.size() > kMaxIds) recording_ = false;
+}
+
+void Recorder::add_call(const Event& event) {
+  const Index now = step_.size();
+  add_moment(event.call.signature, event.inputs);
+  Moment& moment = step_.moments.back();
+  moment.cost = event.call.cost;
+  moment.replay_scratch = event.call.replay_scratch;
+  for (const Result& result : event.results) {
+    Item item{.bytes = result.bytes, .producer = now};
+    if (result.overwrites < 0) {
+      moment.allocates += result.bytes;
+    } else {
+      const ValueId old = event.inputs[result.overwrites];
+      release(old);
+      moment.replay_scratch += result.bytes;
+      if (const Index index = find(old); index != kNone) {
+        step_.items[index].lost_at = std::min(step_.items[index].lost_at, now);
+        if (std::ranges::count(event.inputs, old) == 1) item.overwrites = index;
+      }
+    }
+    mix(result.bytes + result.overwrites);
+    add_item(result.id, item);
+  }
+  if (!event.call.allocations.empty()) {
+    moment.allocates = std::max(moment.allocates, event.call.allocations.back());
+  }
+  moment.end_output = static_cast<Index>(step_.items.size());
+  moment.hash = hash_;
+}
+
+void Recorder::add_item(ValueId id, const Item& item) {
+  if (items_by_id_.empty()) first_id_ = id;
+  if (id - first_id_ >= kMaxIds) recording_ = false;
+  if (recording_) {
+    items_by_id_.resize(id - first_id_, kNone);
+    items_by_id_.push_back(static_cast<Index>(step_.items.size()));
+  }
+  step_.items.push_back(item);
+  fixed_from_.push_back(kNever);
+  last_read_.push_back(kNone);
+}
+
+void Recorder::take_out(const Event& event) {
+  const Index now = step_.size();
+  mix(static_cast<std::uint64_t>(event.kind));
+  add_moment(0, {&event.value, 1});
+  const bool pins = event.kind == Event::Kind::kPin;
+  if (!pins) release(event.value);
+  const Index index = find(event.value);
+  if (index == kNone) {
+    if (Older* older = find_older(event.value); older != nullptr && !pins) {
+      older->read = false;
+      untracked_ += older->bytes;
+    }
+    return;
+  }
+  Item& item = step_.items[index];
+  item.lost_at = std::min(item.lost_at, now);
+  if (event.kind != Event::Kind::kHandOver) item.fixed_until = kNever;
+  if (pins) {
+    fixed_from_[index] = std::min(fixed_from_[index], now + 1);
+  } else {
+    untracked_ += item.bytes;
+  }
+}
+
+void Recorder::release(ValueId id) {
+  if (const Index index = find(id); index != kNone) {
+    Item& item = step_.items[index];
+    item.released_at = step_.size();
+    if (item.producer != kNone) item.fixed_until = std::min(item.fixed_until, step_.size());
+  } else if (Older* older = find_older(id)) {
+    older->released_at = step_.size();
+  }
+}
+
+// Adds constants, pinned values and values of earlier steps to the fixed memory.
+void Recorder::add_fixed_values() {
+  const Index size = step_.size();
+  // A constant outlives its release for as long as a result that was computed from it exists.
+  gone_at_.clear();
+  for (const Item& item : step_.items) gone_at_.push_back(item.released_at);
+  for (Index moment = size; moment-- > 0;) {
+    Index gone_at = 0;
+    for (const Index output : step_.outputs_of(moment)) {
+      const Item& item = step_.items[output];
+      const bool kept = item.fixed_until == kNever;
+      gone_at = std::max(gone_at, kept ? item.released_at : gone_at_[output]);
+    }
+    for (const Index input : step_.inputs_of(moment)) {
+      gone_at_[input] = std::max(gone_at_[input], gone_at);
+    }
+  }
+
+  changes_.assign(size + 1, 0);
+  const auto add = [&](Bytes bytes, Index from, Index until) {
+    if (from >= std::min(until, size)) return;
+    changes_[from] += bytes;
+    changes_[std::min(until, size)] -= bytes;
+  };
+  for (std::size_t i = 0; i < step_.items.size(); ++i) {
+    const Item& item = step_.items[i];
+    add(item.bytes, fixed_from_[i], item.producer == kNone ? gone_at_[i] : item.released_at);
+  }
+  for (const Older& older : older_) {
+    if (older.evictable && !step_.reads_older_values) continue;
+    add(older.bytes, 0, older.read ? kNever : older.released_at);
+  }
+  Bytes level = 0;
+  for (Index i = 0; i < size; ++i) {
+    step_.moments[i].fixed_peak += level + std::max<Bytes>(changes_[i], 0);
+    level += changes_[i];
+    step_.moments[i].fixed += level;
+  }
+}
+
+void Recorder::mix(std::uint64_t word) {
+  hash_ = (hash_ ^ (hash_ >> 29) ^ word) * 0x9e3779b97f4a7c15 + 1;
+}
+
+}  // namespace dtr::engine::planner

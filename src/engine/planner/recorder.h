@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "engine/graph.h"
+#include "engine/planner/step.h"
+#include "engine/trace.h"
+
+namespace dtr::engine::planner {
+
+// Builds a Step from an engine's events. It reuses its memory, and gives up on a step that is too
+// long to plan.
+class Recorder final : public Observer {
+ public:
+  static constexpr Index kMaxMoments = 1 << 15;
+
+  // `values` are those that the engine holds.
+  void start(std::span<Value* const> values, Bytes untracked);
+  void stop() { recording_ = false; }
+  void on_event(const Event& event) override;
+  // Ends the recording. The step is null if it was empty or given up, and valid until start().
+  const Step* finish();
+
+  bool recording() const { return recording_; }
+  Index moments() const { return step_.size(); }
+  std::uint64_t hash() const { return hash_; }
+
+ private:
+  // A value of an earlier step.
+  struct Older {
+    ValueId id;
+    Bytes bytes;
+    bool evictable;
+    bool read = false;
+    Index released_at = kNever;
+  };
+
+  Index find(ValueId id) const;
+  Older* find_older(ValueId id);
+  void add_moment(std::uint64_t signature, std::span<const ValueId> inputs);
+  void add_call(const Event& event);
+  void add_item(ValueId id, const Item& item);
+  void take_out(const Event& event);
+  void release(ValueId id);
+  void add_fixed_values();
+  void mix(std::uint64_t word);
+
+  bool recording_ = false;
+  Step step_;
+  std::uint64_t hash_ = 0;
+  Bytes untracked_ = 0;
+  Bytes untracked_peak_ = 0;
+  ValueId first_id_ = 0;
+  std::vector<Index> items_by_id_;  // From first_id_ on.
+  std::vector<Index> fixed_from_;   // For each item, when it became a constant or was pinned.
+  std::vector<Index> last_read_;    // For each item, a moment.
+  std::vector<Older> older_;        // By id.
+  std::vector<Index> gone_at_;
+  std::vector<Bytes> changes_;
+};
+
+}  // namespace dtr::engine::planner

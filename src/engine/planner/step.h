@@ -1,0 +1,66 @@
+// One training step, reduced to what planning needs and free of the ids that differ between steps.
+#pragma once
+
+#include <limits>
+#include <ranges>
+#include <span>
+#include <vector>
+
+#include "engine/types.h"
+
+namespace dtr::engine::planner {
+
+using Index = std::int32_t;
+inline constexpr Index kNone = -1;
+inline constexpr Index kNever = std::numeric_limits<Index>::max();
+
+// A call, pin, keep or hand-over. Replays can run before any moment.
+struct Moment {
+  std::uint64_t signature = 0;
+  std::uint64_t hash = 0;  // Of the step's structure, up to and including this moment.
+  Nanos cost = 0;
+  Bytes fixed = 0;       // Memory that no plan can change: untracked, constant or pinned.
+  Bytes fixed_peak = 0;  // The most of that since the previous moment.
+  Bytes allocates = 0;
+  Bytes replay_scratch = 0;
+  // Its ranges in Step::inputs and Step::items.
+  Index first_input = 0;
+  Index end_input = 0;
+  Index first_output = 0;
+  Index end_output = 0;
+};
+
+// A value that the step makes, in the order of creation.
+struct Item {
+  Bytes bytes = 0;
+  Index producer = kNone;    // A moment; none for a constant.
+  Index overwrites = kNone;  // The item whose buffer a replay may take.
+  // The moment after which the buffer is no longer the plan's, as it is overwritten or fixed.
+  Index lost_at = kNever;
+  Index fixed_until = 0;       // From lost_at to this moment it is part of the fixed memory.
+  Index released_at = kNever;  // The first moment at which the program no longer holds it.
+
+  bool is_fixed(Index moment) const { return lost_at < moment && moment < fixed_until; }
+  // Whether one buffer can hold it from the first of these moments to the second.
+  bool can_stay(Index from, Index to) const { return from > lost_at || to <= lost_at; }
+};
+
+struct Step {
+  std::vector<Moment> moments;  // The last stands for the step's end.
+  std::vector<Index> inputs;    // Items, none twice in one moment.
+  std::vector<Item> items;
+  // Whether it reads values of earlier steps. If so, it is taken to leave its own for the next.
+  bool reads_older_values = false;
+  Bytes first_untracked = 0;  // The untracked level at the first moment.
+
+  Index size() const { return static_cast<Index>(moments.size()); }
+  std::span<const Index> inputs_of(Index moment) const {
+    const Moment& m = moments[moment];
+    return {inputs.begin() + m.first_input, inputs.begin() + m.end_input};
+  }
+  auto outputs_of(Index moment) const {
+    return std::views::iota(moments[moment].first_output, moments[moment].end_output);
+  }
+};
+
+}  // namespace dtr::engine::planner

@@ -1,0 +1,129 @@
+// `plan` and `auto`: follow a plan for a step that is known, and act as `online` otherwise.
+#include <chrono>
+
+#include "engine/planner/follower.h"
+#include "engine/planner/known_steps.h"
+#include "engine/planner/recorder.h"
+#include "engine/policies/online.h"
+#include "engine/simulation.h"
+
+namespace dtr::engine {
+namespace {
+
+class Planned final : public OnlinePolicy {
+ public:
+  explicit Planned(bool thrifty) : thrifty_(thrifty), steps_(thrifty) {}
+
+  Value& choose_victim() override {
+    Value* victim = follower_.following() ? follower_.victim() : nullptr;
+    return victim != nullptr ? *victim : OnlinePolicy::choose_victim();
+  }
+
+  void foresee(const Trace& trace, Bytes limit) override {
+    if (thrifty_ || limit == kNoLimit) return;
+    recorder_.start({}, 0);
+    simulate(trace, {.policy = "online", .observer = &recorder_});
+    const planner::Step* step = recorder_.finish();
+    if (step == nullptr) return;
+    foreseen_ = {.step = *step, .plan = planner::make_plan(*step, limit, planner::Effort::kFull)};
+    if (!foreseen_->plan) return;
+    const SimulationResult online = simulate_online(trace, limit, foreseen_->plan->cost);
+    if (online.status == SimulationResult::Status::kOk) foreseen_->plan.reset();
+    recorder_.start({}, 0);
+  }
+
+  void prepare(std::uint64_t signature) override {
+    if (!recorder_.recording()) return;
+    if (recorder_.moments() == 0) choose_plan(signature);
+    if (follower_.following()) follower_.prepare(signature);
+  }
+
+  bool keeps(const Value& value) const override {
+    return follower_.following() && follower_.keeps(value);
+  }
+
+  void on_event(const Event& event) override {
+    OnlinePolicy::on_event(event);
+    if (event.kind == Event::Kind::kStep && !foreseen_) return next_step();
+    const planner::Index moments = recorder_.moments();
+    recorder_.on_event(event);
+    if (!follower_.following()) return;
+    if (!recorder_.recording() || engine().limit() != outcome_.limit) {
+      follower_.stop();
+    } else if (recorder_.moments() > moments) {
+      follower_.advance(recorder_.hash());
+    }
+  }
+
+  void on_created(Value& value) override {
+    if (follower_.following()) follower_.on_created(value);
+  }
+
+  void on_destroyed(Value& value) override {
+    if (follower_.following()) follower_.on_destroyed(value);
+  }
+
+  void on_evictable(Value& value, bool evictable) override {
+    OnlinePolicy::on_evictable(value, evictable);
+    if (evictable && follower_.following()) follower_.on_evictable(value);
+  }
+
+ private:
+  // Stops as thrashed once the recomputation passes `cost`.
+  static SimulationResult simulate_online(const Trace& trace, Bytes limit, Nanos cost) {
+    double base_cost = 0;
+    for (const Event& event : trace) {
+      if (event.kind == Event::Kind::kCall) base_cost += static_cast<double>(event.call.cost);
+    }
+    const double max_slowdown = 1 + static_cast<double>(cost) / std::max(base_cost, 1.0);
+    return simulate(trace, {.limit = limit, .policy = "online", .max_slowdown = max_slowdown});
+  }
+
+  void choose_plan(std::uint64_t signature) {
+    follower_.stop();
+    outcome_ = {.limit = engine().limit()};
+    if (outcome_.limit == kNoLimit) return recorder_.stop();
+    planner::KnownStep* known =
+        foreseen_ ? &*foreseen_
+                  : steps_.predict(signature, engine().untracked_bytes(), outcome_.limit);
+    if (known == nullptr) return;
+    if (!foreseen_ && steps_.should_plan(*known)) {
+      const auto start = std::chrono::steady_clock::now();
+      steps_.plan(*known);
+      engine().add_search_time(
+          std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
+    }
+    if (!known->plan) return;
+    follower_.start(engine(), known->step, *known->plan);
+    outcome_.began_with_plan = true;
+    outcome_.completed_plan = known->id;
+  }
+
+  void next_step() {
+    if (!follower_.following()) outcome_.completed_plan = 0;
+    follower_.stop();
+    const Counters& counters = engine().counters();
+    if (const planner::Step* step = recorder_.finish()) {
+      outcome_.recompute_cost = counters.recompute_cost - start_.recompute_cost;
+      outcome_.evicted = counters.evictions > start_.evictions;
+      steps_.learn(*step, outcome_);
+    }
+    start_ = counters;
+    recorder_.start(engine().values(), engine().untracked_bytes());
+  }
+
+  bool thrifty_;
+  planner::Recorder recorder_;
+  planner::KnownSteps steps_;
+  planner::Follower follower_;
+  std::optional<planner::KnownStep> foreseen_;  // A simulation's whole trace, as one step.
+  planner::KnownSteps::Outcome outcome_;
+  Counters start_;  // Of this step.
+};
+
+}  // namespace
+
+std::unique_ptr<Policy> make_auto() { return std::make_unique<Planned>(true); }
+std::unique_ptr<Policy> make_plan() { return std::make_unique<Planned>(false); }
+
+}  // namespace dtr::engine
