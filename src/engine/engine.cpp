@@ -43,11 +43,6 @@ void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature)
   lock_and_restore(inputs);
 }
 
-void Engine::prepare_for(Value& value) {
-  if (replay_stack_.empty()) policy_->prepare(0);
-  restore(value);
-}
-
 void Engine::abandon_call(std::span<Value* const> inputs) {
   for (Value* input : inputs) unlock(*input);
 }
@@ -124,14 +119,14 @@ void Engine::release(Value& value) {
 }
 
 void Engine::pin(Value& value) {
-  prepare_for(value);
+  restore(value);
   value.pinned = true;
   update_pool(value);
   emit(Event::Kind::kPin, value.id);
 }
 
 void Engine::keep(Value& value) {
-  prepare_for(value);
+  restore(value);
   untracked_bytes_ += value.bytes;
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
   resident_bytes_ -= value.bytes;
@@ -144,7 +139,7 @@ void Engine::keep(Value& value) {
 }
 
 void Engine::hand_over(Value& value) {
-  prepare_for(value);
+  restore(value);
   untracked_bytes_ += value.bytes;
   const ValueId id = value.id;
   mark_dead(value);

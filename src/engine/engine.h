@@ -46,7 +46,7 @@ class Engine {
   // threads may be open at once. If a replay throws, nothing stays locked and no value is lost.
   void begin_call(std::span<Value* const> inputs, std::uint64_t signature);
   // Records the call, if it has results, as reading `inputs` and then `externals`. The results
-  // are live and resident.
+  // are live and resident. REQUIRES: an input that is overwritten has a producer.
   void end_call(std::span<Value* const> inputs, std::span<Value* const> externals,
                 const CallInfo& info, std::span<NewValue> results,
                 std::unique_ptr<Payload> payload);
@@ -107,7 +107,6 @@ class Engine {
   void collect(Value& value);
   void collect(Operator& op);
   void drain_garbage();
-  void prepare_for(Value& value);
   void emit(Event::Kind kind, ValueId value = 0, Bytes bytes = 0);
 
   // residency.cpp: locks, eviction, and what is wanted back.

@@ -23,8 +23,7 @@ class Policy : public Observer {
 
   // A simulation shows the trace that it is about to run.
   virtual void foresee(const Trace& /*trace*/, Bytes /*limit*/) {}
-  // Precedes a call, pin, keep or hand-over and the replays that it needs. Only a call has
-  // a signature; the others pass 0. May call Engine::rerun.
+  // Precedes a call and the replays that it needs. May call Engine::rerun.
   virtual void prepare(std::uint64_t /*signature*/) {}
   // Whether a dead value should hold its buffer. To end that, call Engine::settle.
   virtual bool keeps(const Value& /*value*/) const { return false; }

@@ -193,6 +193,11 @@ class Simulation final : Backend {
 SimulationResult simulate(const Trace& trace, const SimulationOptions& options) {
   std::unique_ptr<Policy> policy = find_policy(options.policy).make();
   if (options.foresight) policy->foresee(trace, options.limit);
+  return simulate(trace, options, std::move(policy));
+}
+
+SimulationResult simulate(const Trace& trace, const SimulationOptions& options,
+                          std::unique_ptr<Policy> policy) {
   return Simulation(options, std::move(policy)).run(trace);
 }
 

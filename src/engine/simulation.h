@@ -1,8 +1,10 @@
 // Drives an engine from a trace, with numbers in place of memory and kernels.
 #pragma once
 
+#include <memory>
 #include <string_view>
 
+#include "engine/policy.h"
 #include "engine/trace.h"
 
 namespace dtr::engine {
@@ -45,5 +47,8 @@ struct SimulationResult {
 
 // REQUIRES: the trace uses only ids that are live at that point. Thread-safe.
 SimulationResult simulate(const Trace& trace, const SimulationOptions& options);
+// With this policy in place of the one that the options name.
+SimulationResult simulate(const Trace& trace, const SimulationOptions& options,
+                          std::unique_ptr<Policy> policy);
 
 }  // namespace dtr::engine

@@ -51,13 +51,13 @@ void Follower::prepare(std::uint64_t signature) {
 }
 
 void Follower::advance(std::uint64_t hash) {
-  const Position position = plan_->actions[next_].position;
-  if (position.is_replay() || step_->moments[position.moment].hash != hash ||
-      position.moment == step_->size() - 1) {
-    return stop();
+  const Index moment = plan_->actions[next_].position.moment;
+  if (step_->moments[moment].hash != hash || moment == step_->size() - 1) return stop();
+  // Only a call is prepared for. For another moment the engine has done the replays by itself.
+  while (plan_->actions[next_].position.moment == moment) {
+    begin_run();
+    end_run();
   }
-  begin_run();
-  end_run();
 }
 
 Value* Follower::victim() {

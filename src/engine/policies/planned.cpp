@@ -25,11 +25,10 @@ class Planned final : public OnlinePolicy {
     simulate(trace, {.policy = "online", .observer = &recorder_});
     const planner::Step* step = recorder_.finish();
     if (step == nullptr) return;
-    foreseen_ = {.step = *step, .plan = planner::make_plan(*step, limit, planner::Effort::kFull)};
-    if (!foreseen_->plan) return;
-    const SimulationResult online = simulate_online(trace, limit, foreseen_->plan->cost);
-    if (online.status == SimulationResult::Status::kOk) foreseen_->plan.reset();
-    recorder_.start({}, 0);
+    const planner::KnownStep whole{
+        .step = *step, .plan = planner::make_plan(*step, limit, planner::Effort::kFull)};
+    run_only(whole);
+    if (whole.plan && !beats_online(trace, limit)) foreseen_->plan.reset();
   }
 
   void prepare(std::uint64_t signature) override {
@@ -45,7 +44,11 @@ class Planned final : public OnlinePolicy {
   void on_event(const Event& event) override {
     OnlinePolicy::on_event(event);
     if (event.kind == Event::Kind::kStep && !foreseen_) return next_step();
+    if (!recorder_.recording()) return;
     const planner::Index moments = recorder_.moments();
+    const bool takes_out = event.kind == Event::Kind::kPin || event.kind == Event::Kind::kKeep ||
+                           event.kind == Event::Kind::kHandOver;
+    if (moments == 0 && takes_out) choose_plan(0);
     recorder_.on_event(event);
     if (!follower_.following()) return;
     if (!recorder_.recording() || engine().limit() != outcome_.limit) {
@@ -69,14 +72,20 @@ class Planned final : public OnlinePolicy {
   }
 
  private:
-  // Stops as thrashed once the recomputation passes `cost`.
-  static SimulationResult simulate_online(const Trace& trace, Bytes limit, Nanos cost) {
-    double base_cost = 0;
-    for (const Event& event : trace) {
-      if (event.kind == Event::Kind::kCall) base_cost += static_cast<double>(event.call.cost);
-    }
-    const double max_slowdown = 1 + static_cast<double>(cost) / std::max(base_cost, 1.0);
-    return simulate(trace, {.limit = limit, .policy = "online", .max_slowdown = max_slowdown});
+  void run_only(const planner::KnownStep& step) {
+    foreseen_ = step;
+    recorder_.start({}, 0);
+  }
+
+  bool beats_online(const Trace& trace, Bytes limit) const {
+    auto trial = std::make_unique<Planned>(false);
+    trial->run_only(*foreseen_);
+    const SimulationResult planned = simulate(trace, {.limit = limit}, std::move(trial));
+    if (planned.status != SimulationResult::Status::kOk) return false;
+    const double slowdown = 1 + static_cast<double>(planned.recompute_cost) /
+                                    static_cast<double>(std::max<Nanos>(planned.base_cost, 1));
+    return simulate(trace, {.limit = limit, .policy = "online", .max_slowdown = slowdown}).status !=
+           SimulationResult::Status::kOk;
   }
 
   void choose_plan(std::uint64_t signature) {

@@ -1,0 +1,155 @@
+#include "checked_driver.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+
+namespace dtr::engine::testing {
+namespace {
+
+struct Buffer final : Payload {
+  explicit Buffer(std::uint64_t first) : expected(first), contents(first) {}
+  std::uint64_t expected;
+  std::optional<std::uint64_t> contents;
+};
+
+struct Kernel final : Payload {
+  explicit Kernel(std::uint64_t number) : seed(number) {}
+  std::uint64_t seed;
+};
+
+Buffer& buffer_of(const Value& value) { return static_cast<Buffer&>(*value.payload); }
+
+std::uint64_t mix(std::uint64_t a, std::uint64_t b) { return (a ^ b) * 0x100000001b3 + (a >> 31); }
+
+// Far cheaper than an assertion of Catch2, of which these tests would need millions.
+void require(bool condition, const char* what) {
+  if (!condition) throw std::logic_error(std::string("violated: ") + what);
+}
+
+}  // namespace
+
+std::uint64_t checked_contents(const Value& value) {
+  const Buffer& buffer = buffer_of(value);
+  require(value.resident && buffer.contents == buffer.expected, "a value has its first contents");
+  return buffer.expected;
+}
+
+CheckedDriver::CheckedDriver(std::string_view policy, Bytes limit)
+    : engine_(*this, find_policy(policy).make()) {
+  engine_.set_limit(limit);
+}
+
+Value* CheckedDriver::constant(Bytes bytes) {
+  allocate(bytes);
+  return &engine_.add_constant(bytes, std::make_unique<Buffer>(++calls_));
+}
+
+CheckedDriver::Values CheckedDriver::call(const Values& inputs, const std::vector<Output>& outputs,
+                                          Nanos cost) {
+  engine_.begin_call(inputs, 0);
+  return finish(inputs, outputs, cost);
+}
+
+Value* CheckedDriver::compute(const Values& inputs, Bytes bytes, Nanos cost) {
+  return call(inputs, {{bytes}}, cost).front();
+}
+
+CheckedDriver::Values CheckedDriver::finish(const Values& inputs,
+                                            const std::vector<Output>& outputs, Nanos cost) {
+  Bytes fresh = 0;
+  for (const Output& output : outputs) fresh += output.overwrites < 0 ? output.bytes : 0;
+  try {
+    allocate(fresh);
+  } catch (const NoRoom&) {
+    engine_.abandon_call(inputs);
+    throw;
+  }
+  std::uint64_t state = ++calls_;
+  for (const Value* input : inputs) state = mix(state, checked_contents(*input));
+  std::vector<NewValue> results;
+  for (const Output& output : outputs) {
+    if (output.overwrites >= 0) buffer_of(*inputs[output.overwrites]).contents.reset();
+    results.push_back(
+        {output.bytes, output.overwrites, std::make_unique<Buffer>(mix(state, results.size()))});
+  }
+  engine_.end_call(inputs, {}, {.name = "op", .cost = cost}, results,
+                   std::make_unique<Kernel>(calls_));
+  Values values(results.size());
+  std::ranges::transform(results, values.begin(), &NewValue::value);
+  return values;
+}
+
+void CheckedDriver::hand_over(Value& value) {
+  engine_.restore(value);
+  checked_contents(value);
+  buffer_of(value).contents.reset();
+  engine_.hand_over(value);
+}
+
+void CheckedDriver::replay(const Operator& op, std::span<const ReplayOutput> outputs) {
+  const auto take_stolen = [&] {
+    for (std::size_t i = 0; i < outputs.size(); ++i) {
+      if (outputs[i].steals) free(*op.inputs[op.outputs[i].overwrites].value);
+    }
+  };
+  Bytes fresh = 0;
+  for (std::size_t i = 0; i < outputs.size(); ++i)
+    fresh += outputs[i].steals ? 0 : op.outputs[i].bytes;
+  try {
+    if (during_replay) during_replay();
+    allocate(fresh);
+  } catch (...) {
+    take_stolen();
+    throw;
+  }
+  std::uint64_t state = static_cast<const Kernel&>(*op.payload).seed;
+  for (const Operator::Input& input : op.inputs) state = mix(state, checked_contents(*input.value));
+  take_stolen();
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].value != nullptr) buffer_of(*outputs[i].value).contents = mix(state, i);
+  }
+}
+
+void CheckedDriver::free(Value& value) {
+  require(buffer_of(value).contents.has_value(), "a buffer is freed once");
+  require(!value.pinned && !value.external, "pinned and kept values stay");
+  buffer_of(value).contents.reset();
+}
+
+void CheckedDriver::allocate(Bytes bytes) {
+  if (!engine_.make_room(bytes)) throw NoRoom();
+  require(bytes_in_use() + bytes <= engine_.limit(), "the limit holds");
+  peak_ = std::max(peak_, bytes_in_use() + bytes);
+}
+
+void CheckedDriver::check_invariants(bool policy_may_keep) {
+  Bytes resident = 0;
+  Bytes recomputable = 0;
+  std::size_t evictable = 0;
+  for (const Value* value : engine_.values()) {
+    const bool made = value->producer != nullptr;
+    require(value->resident == buffer_of(*value).contents.has_value(), "residency is true");
+    require(value->live || value->locks > 0 || !value->consumers.empty(), "no garbage is left");
+    require(value->pending == 0, "no replay is left");
+    const auto demand = std::ranges::count_if(value->consumers, [](const Value::Use& use) {
+      return std::ranges::any_of(use.op->outputs, [](const Operator::Output& output) {
+        return output.value != nullptr && output.value->wanted;
+      });
+    });
+    require(value->demand == demand, "demand counts the readers with a wanted output");
+    const bool needed = value->live || demand > 0;
+    require(value->wanted == (needed && !value->resident), "what is needed and missing is wanted");
+    if (made && value->live) recomputable += value->bytes;
+    if (!value->resident) continue;
+    resident += value->bytes;
+    if (!made || value->locks > 0) continue;
+    require(needed || policy_may_keep, "a dead value that nothing needs is freed");
+    if (!value->pinned && value->bytes > 0) ++evictable;
+  }
+  require(resident == engine_.resident_bytes(), "resident bytes add up");
+  require(recomputable == engine_.recomputable_bytes(), "recomputable bytes add up");
+  require(evictable == engine_.evictable().size(), "the evictable values are listed");
+}
+
+}  // namespace dtr::engine::testing

@@ -1,0 +1,62 @@
+// Drives an engine with numbers for contents, and checks it against a model that forgets nothing.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+#include <vector>
+
+#include "engine/engine.h"
+
+namespace dtr::engine::testing {
+
+struct NoRoom : std::runtime_error {
+  NoRoom() : std::runtime_error("no room") {}
+};
+
+struct Output {
+  Bytes bytes = 1;
+  int overwrites = -1;
+};
+
+class CheckedDriver final : Backend {
+ public:
+  using Values = std::vector<Value*>;
+
+  explicit CheckedDriver(std::string_view policy, Bytes limit = kNoLimit);
+
+  Engine& engine() { return engine_; }
+
+  Value* constant(Bytes bytes);
+  // These throw NoRoom if the limit cannot be met.
+  Values call(const Values& inputs, const std::vector<Output>& outputs, Nanos cost = 1);
+  Value* compute(const Values& inputs, Bytes bytes = 1, Nanos cost = 1);
+  void read(const Values& inputs) { call(inputs, {}); }
+  // Finishes a call that Engine::begin_call has begun.
+  Values finish(const Values& inputs, const std::vector<Output>& outputs, Nanos cost = 1);
+  void hand_over(Value& value);
+
+  // Checks the engine's counts and flags against the graph, and that no buffer is idle.
+  void check_invariants(bool policy_may_keep);
+
+  Bytes peak() const { return peak_; }
+  // Called in each replay, before it allocates. May throw or use the engine.
+  std::function<void()> during_replay;
+  // Live values for which this is false are refused as victims.
+  std::function<bool(const Value&)> allows_eviction;
+
+ private:
+  Bytes bytes_in_use() override { return engine_.resident_bytes(); }
+  void replay(const Operator& op, std::span<const ReplayOutput> outputs) override;
+  bool may_evict(const Value& value) override { return !allows_eviction || allows_eviction(value); }
+  void free(Value& value) override;
+  void allocate(Bytes bytes);
+
+  Engine engine_;
+  Bytes peak_ = 0;
+  std::uint64_t calls_ = 0;
+};
+
+// Throws std::logic_error unless the value is resident with the contents of its first run.
+std::uint64_t checked_contents(const Value& value);
+
+}  // namespace dtr::engine::testing

@@ -1,0 +1,130 @@
+#include "engine/planner/planner.h"
+
+#include <catch2/catch.hpp>
+
+#include "engine/planner/recorder.h"
+#include "engine/simulation.h"
+#include "training_trace.h"
+
+namespace dtr::engine::testing {
+namespace {
+
+using Kind = Event::Kind;
+using Status = SimulationResult::Status;
+using Costs = std::vector<Nanos>;
+
+constexpr Bytes kLimit = 30'000;
+
+planner::Step record(const Trace& trace) {
+  planner::Recorder recorder;
+  recorder.start({}, 0);
+  simulate(trace, {.observer = &recorder});
+  return *recorder.finish();
+}
+
+// The recomputation in each step, with the policy acting as it does in a real run.
+Costs step_costs(std::string_view policy, const std::vector<StepShape>& steps) {
+  struct Meter final : Probe, Observer {
+    void on_event(const Event& event) override {
+      if (event.kind == Kind::kStep) costs.push_back(0);
+    }
+    void on_run(std::string_view /*name*/, Nanos cost, Bytes /*peak*/, bool replayed) override {
+      if (replayed) costs.back() += cost;
+    }
+    void on_residency(std::string_view /*producer*/, Bytes /*change*/) override {}
+    Costs costs;
+  } meter;
+  const SimulationResult result = simulate(
+      training_trace(steps),
+      {.limit = kLimit, .policy = policy, .probe = &meter, .observer = &meter, .foresight = false});
+  REQUIRE(result.status == Status::kOk);
+  return meter.costs;
+}
+
+Nanos online_cost(const StepShape& step) { return step_costs("online", {step}).front(); }
+
+}  // namespace
+
+TEST_CASE("a plan drops what is cheapest, not what is oldest") {
+  TraceBuilder builder;
+  const ValueId costly = builder.call({}, 10, 1000);
+  const ValueId cheap = builder.call({}, 10, 900);
+  builder.call({costly}, 0, 1);
+  builder.call({}, 0, 1'000'000);
+  builder.call({cheap}, 0, 1);
+  builder.add(Kind::kRelease, builder.call({}, 10, 1));
+  builder.call({costly, cheap}, 0, 1);
+  CHECK(simulate(builder.trace, {.limit = 20, .policy = "online"}).recompute_cost == 1000);
+  CHECK(simulate(builder.trace, {.limit = 20, .policy = "plan"}).recompute_cost == 900);
+}
+
+TEST_CASE("a plan holds a released value that is smaller than its results") {
+  TraceBuilder builder;
+  const ValueId seed = builder.call({}, 1, 1000);
+  const ValueId large = builder.call({seed}, 10, 1);
+  builder.add(Kind::kRelease, seed);
+  builder.add(Kind::kRelease, builder.call({}, 10, 1));
+  builder.call({large}, 0, 1);
+  CHECK(simulate(builder.trace, {.limit = 11, .policy = "plan"}).recompute_cost == 1);
+}
+
+TEST_CASE("a plan costs what it says, and no more than online") {
+  const Trace trace = training_trace({{}});
+  const Bytes limit = GENERATE(13'000, 16'000, 22'000, 30'000, 45'000, 60'000);
+  CAPTURE(limit);
+  const auto plan = planner::make_plan(record(trace), limit, planner::Effort::kFull);
+  REQUIRE(plan);
+  const SimulationResult planned = simulate(trace, {.limit = limit, .policy = "plan"});
+  CHECK(planned.status == Status::kOk);
+  CHECK(planned.recompute_cost == plan->cost);
+  CHECK(plan->cost > 0);
+  const SimulationResult online = simulate(trace, {.limit = limit, .policy = "online"});
+  if (online.status == Status::kOk) CHECK(plan->cost <= online.recompute_cost);
+}
+
+TEST_CASE("there is no plan for a limit below what one operator needs") {
+  CHECK_FALSE(planner::make_plan(record(training_trace({{}})), 5000, planner::Effort::kFull));
+}
+
+TEST_CASE("in a real run, plan takes over after one step and auto after two") {
+  const Nanos online = online_cost({});
+  const Costs plan = step_costs("plan", {{}, {}, {}});
+  CHECK(plan[1] < online);
+  CHECK(plan == Costs{online, plan[1], plan[1]});
+  const Costs automatic = step_costs("auto", {{}, {}, {}});
+  CHECK(automatic == Costs{online, online, plan[1]});
+}
+
+TEST_CASE("auto does not plan steps that are too quick to repay it") {
+  const StepShape quick{.unit = 1000};
+  CHECK(step_costs("auto", std::vector(10, quick)) == Costs(10, online_cost(quick)));
+}
+
+TEST_CASE("auto keeps a plan for each of the steps that alternate") {
+  const StepShape first;
+  const StepShape second =
+      GENERATE(StepShape{.width = 1200}, StepShape{.blocks = 15}, StepShape{.untracked = 6000});
+  const Costs costs = step_costs("auto", {first, second, first, second, first, second});
+  CHECK(costs[4] < online_cost(first));
+  CHECK(costs[5] < online_cost(second));
+}
+
+TEST_CASE("auto acts as online in a step that it has not seen") {
+  const StepShape other{.width = 1200};
+  const Costs costs = step_costs("auto", {{}, {}, {}, other, {}});
+  CHECK(costs[3] == online_cost(other));
+  CHECK(costs[4] == costs[2]);
+}
+
+TEST_CASE("a plan is given up where the step turns out longer or shorter") {
+  const StepShape other{.blocks = GENERATE(8, 20)};
+  CHECK(step_costs("auto", {{}, {}, {}, other})[3] < online_cost(other) * 3 / 2);
+}
+
+TEST_CASE("a plan allows for memory that appears after the first step") {
+  const StepShape later{.untracked = 8000};
+  CHECK(step_costs("plan", {{}, later})[1] == step_costs("plan", {later, later})[1]);
+  CHECK(step_costs("auto", {{}, later, later})[2] < online_cost(later));
+}
+
+}  // namespace dtr::engine::testing

@@ -1,0 +1,164 @@
+// Seeded random programs. CheckedDriver throws if a content, a count or the limit is wrong.
+#include <algorithm>
+#include <catch2/catch.hpp>
+#include <random>
+
+#include "checked_driver.h"
+
+namespace dtr::engine::testing {
+namespace {
+
+struct Interrupted {};
+
+class RandomProgram {
+ public:
+  RandomProgram(std::string_view policy, Bytes limit, unsigned seed)
+      : driver_(policy, limit), policy_(policy), faults_(seed) {
+    driver_.during_replay = [this] {
+      // The count stands for the runtime's check for thrashing.
+      if (++replays_ > 300 || (unruly_ && faults_() % 40 == 0)) throw Interrupted();
+    };
+  }
+
+  Engine& engine() { return driver_.engine(); }
+
+  // An unruly step has faults, and changes its policy and limit.
+  void run_step(unsigned seed, int length, bool unruly) {
+    generator_.seed(seed);
+    unruly_ = unruly;
+    engine().note_step();
+    for (int i = 0; i < length; ++i) {
+      replays_ = 0;
+      try {
+        act();
+      } catch (const NoRoom&) {
+        release(pick());
+      } catch (const Interrupted&) {
+        release(pick());
+      }
+      driver_.check_invariants(policy_ == "plan" || policy_ == "auto");
+    }
+  }
+
+  void release_all_but(std::size_t count) {
+    while (live_.size() > count) release(live_.front());
+  }
+
+ private:
+  std::size_t draw(std::size_t count) { return generator_() % count; }
+
+  // Mostly a recent value.
+  Value* pick() {
+    if (live_.empty()) return nullptr;
+    const std::size_t range = draw(3) == 0 ? live_.size() : std::min<std::size_t>(live_.size(), 3);
+    return live_[live_.size() - 1 - draw(range)];
+  }
+
+  void release(Value* value) {
+    if (std::erase(live_, value) > 0) engine().release(*value);
+  }
+
+  void call(bool may_overwrite) {
+    CheckedDriver::Values inputs(live_.empty() ? 0 : draw(4));
+    std::ranges::generate(inputs, [&] { return pick(); });
+    std::vector<Output> outputs(draw(5) == 0 ? 2 * draw(2) : 1);
+    for (Output& output : outputs) output.bytes = static_cast<Bytes>(draw(12));
+    const bool overwrites = may_overwrite && draw(5) == 0 && !inputs.empty() && !outputs.empty() &&
+                            inputs[0]->producer != nullptr;
+    if (overwrites) outputs[0] = {inputs[0]->bytes, 0};
+    const auto results = driver_.call(inputs, outputs, static_cast<Nanos>(draw(100)) * 1'000'000);
+    if (overwrites) std::erase(live_, inputs[0]);
+    live_.insert(live_.end(), results.begin(), results.end());
+  }
+
+  // As two threads would: the second call and a release come between the halves of the first.
+  void overlap(Value* input) {
+    engine().begin_call({&input, 1}, 0);
+    try {
+      call(false);
+    } catch (...) {
+      engine().abandon_call({&input, 1});
+      throw;
+    }
+    release(pick());
+    live_.push_back(driver_.finish({input}, {{3}}).front());
+  }
+
+  void act() {
+    Value* value = pick();
+    const std::size_t choice = value == nullptr ? 99 : draw(100);
+    if (choice < 25) {
+      release(value);
+    } else if (choice < 27) {
+      engine().pin(*value);
+    } else if (choice < 29) {
+      if (!value->external) engine().keep(*value);
+    } else if (choice < 31) {
+      if (value->producer == nullptr) return;
+      driver_.hand_over(*value);
+      std::erase(live_, value);
+    } else if (choice < 34) {
+      if (!value->external) engine().evict(*value);
+    } else if (choice < 36) {
+      live_.push_back(driver_.constant(2));
+    } else if (choice < 39 && unruly_) {
+      overlap(value);
+    } else if (choice < 40 && unruly_) {
+      policy_ = policies()[draw(policies().size())].name;
+      engine().set_policy(find_policy(policy_).make());
+    } else if (choice < 41 && unruly_) {
+      engine().set_limit(static_cast<Bytes>(60 + draw(200)));
+    } else {
+      call(true);
+    }
+  }
+
+  CheckedDriver driver_;
+  std::string_view policy_;
+  CheckedDriver::Values live_;
+  std::mt19937 generator_;
+  std::mt19937 faults_;
+  bool unruly_ = false;
+  int replays_ = 0;
+};
+
+void check_empty_after_release(RandomProgram& program) {
+  program.release_all_but(0);
+  CHECK(program.engine().values().empty());
+  CHECK(program.engine().operator_count() == 0);
+  CHECK(program.engine().resident_bytes() == 0);
+}
+
+}  // namespace
+
+TEST_CASE("random programs keep their contents and the limit, and leak nothing") {
+  const PolicyEntry policy = GENERATE(from_range(policies().begin(), policies().end()));
+  std::int64_t recomputed = 0;
+  for (unsigned seed = 0; seed < 30; ++seed) {
+    CAPTURE(policy.name, seed);
+    RandomProgram program(policy.name, 70 + 5 * seed, seed);
+    for (unsigned step = 0; step < 3; ++step) {
+      program.run_step(3 * seed + step, 120, seed % 2 == 1);
+      program.release_all_but(10);
+    }
+    check_empty_after_release(program);
+    recomputed += program.engine().counters().recomputed_ops;
+  }
+  CHECK(recomputed > 1000);
+}
+
+TEST_CASE("random steps that repeat, are cut short or fail are safe under a plan") {
+  const std::string_view policy = GENERATE("plan", "auto");
+  for (unsigned seed = 0; seed < 12; ++seed) {
+    CAPTURE(policy, seed);
+    RandomProgram program(policy, 80, seed);
+    for (int step = 0; step < 8; ++step) {
+      program.run_step(seed, step == 4 ? 60 : 140, step == 6);
+      program.release_all_but(seed % 3 == 0 ? 2 : 0);
+    }
+    check_empty_after_release(program);
+    CHECK(program.engine().counters().recomputed_ops > 0);
+  }
+}
+
+}  // namespace dtr::engine::testing
