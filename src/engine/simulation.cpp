@@ -1,7 +1,7 @@
 #include "engine/simulation.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <utility>
 
 #include "engine/engine.h"
 
@@ -81,7 +81,7 @@ class Simulation final : Backend {
       case Event::Kind::kConstant:
         running_ = "a constant";
         allocate(event.bytes);
-        return report(*(values_[event.value] = &engine_.add_constant(event.bytes, nullptr)), 1);
+        return add(event.value, engine_.add_constant(event.bytes, nullptr));
       case Event::Kind::kRelease:
         return engine_.release(take(event.value));
       case Event::Kind::kPin:
@@ -126,7 +126,7 @@ class Simulation final : Backend {
     engine_.end_call(inputs_, {}, event.call, results_,
                      results_.empty() ? nullptr : std::make_unique<Recorded>(event.call));
     for (std::size_t i = 0; i < results_.size(); ++i) {
-      report(*(values_[event.results[i].id] = results_[i].value), 1);
+      add(event.results[i].id, *results_[i].value);
     }
   }
 
@@ -166,11 +166,13 @@ class Simulation final : Backend {
     throw Stopped{};
   }
 
-  Value& take(ValueId id) {
-    Value& value = *values_.at(id);
-    values_.erase(id);
-    return value;
+  void add(ValueId id, Value& value) {
+    if (id >= values_.size()) values_.resize(2 * id + 1);
+    values_[id] = &value;
+    report(value, 1);
   }
+
+  Value& take(ValueId id) { return *std::exchange(values_.at(id), nullptr); }
 
   void report(const Value& value, int sign) const {
     if (options_.probe == nullptr) return;
@@ -183,7 +185,7 @@ class Simulation final : Backend {
   Bytes untracked_ = 0;
   Nanos thrashed_cost_ = 0;  // Of the replay that passed max_slowdown.
   std::string_view running_;
-  std::unordered_map<ValueId, Value*> values_;
+  std::vector<Value*> values_;  // By id.
   std::vector<Value*> inputs_;
   std::vector<NewValue> results_;
 };

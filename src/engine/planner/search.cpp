@@ -23,6 +23,7 @@ constexpr auto kIsWorse = [](const auto& a, const auto& b) {
 bool Search::shrink(Bytes target, const Bounds& bounds) {
   prices_.aim(target);
   int stalls = 0;
+  double ceiling = 0;
   while (schedule_.peak() > target) {
     splitter_.set_reach(kReach << std::min(stalls, 2));
     prices_.update();
@@ -32,6 +33,11 @@ bool Search::shrink(Bytes target, const Bounds& bounds) {
     // The prices are stale once half of the excess is gone.
     while (!candidates_.empty() && excess > start / 2) {
       if (schedule_.work() > bounds.work || schedule_.cost() > bounds.cost) return false;
+      // Splits open new gaps and make others cheaper, so look again before paying much more.
+      if (candidates_.front().ratio > ceiling) {
+        ceiling = 2 * candidates_.front().ratio;
+        if (excess < start) break;
+      }
       Candidate candidate = pop();
       if (!splitter_.is_open(candidate.gap)) continue;
       if (candidate.quoted) {
