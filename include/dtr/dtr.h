@@ -1,0 +1,106 @@
+// Dynamic Tensor Rematerialization for LibTorch.
+//
+//   dtr::Budget budget("2GiB");
+//   model->forward(x).sum().backward();
+//   std::cout << budget.stats();
+//
+// Bad limits and options throw std::invalid_argument. docs/api.md has the details.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <dtr/errors.h>
+#include <dtr/export.h>
+#include <dtr/stats.h>
+
+#include <concepts>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace dtr {
+
+namespace checkpoint_tensor {
+struct Scope;
+}
+
+// Bytes; text such as "2GiB", "512 MB" or "auto"; or std::nullopt, to track and never evict.
+class DTR_API Limit {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): a limit is written as its plain value.
+  template <std::integral Integer>
+  Limit(Integer bytes) : Limit(std::to_string(bytes)) {}
+  Limit(std::nullopt_t /*none*/) {}
+  Limit(const char* text) : Limit(std::string(text)) {}
+  Limit(const std::string& text);
+  // NOLINTEND(google-explicit-constructor)
+
+  bool is_automatic() const { return automatic_; }
+  std::optional<std::int64_t> bytes() const { return bytes_; }
+
+ private:
+  std::optional<std::int64_t> bytes_;
+  bool automatic_ = false;
+};
+
+// An option that is not set comes from this thread's enclosing budget, or else is the default.
+struct Options {
+  std::optional<c10::Device> device;      // The current accelerator, else the CPU.
+  std::optional<std::string> policy;      // "auto"
+  std::optional<bool> strict;             // true; false goes over the limit rather than throw.
+  std::optional<std::string> log;         // A file to write.
+  std::optional<double> max_slowdown;     // 3; a step that recomputes more counts as thrashing.
+  std::optional<std::int64_t> min_bytes;  // 4096; smaller results stay plain tensors.
+  std::optional<std::string> profile;     // "a100-80gb"; estimates the costs on the meta device.
+  // false; whether to evict the results of kernels that may give other bits when run again.
+  std::optional<bool> replay_nondeterministic;
+};
+
+// Holds the device's live tensor bytes under a limit, for the operators of the thread that made it
+// and of that thread's backward passes. The limit stays in force for a backward pass that follows.
+class DTR_API Budget {
+ public:
+  explicit Budget(const Limit& limit, const Options& options = {});
+  Budget(const Budget&) = delete;
+  Budget& operator=(const Budget&) = delete;
+  ~Budget();
+
+  // Ends the budget early. Unlike the destructor, it throws if the log could not be written.
+  void close();
+
+  Stats stats() const;
+
+ private:
+  std::shared_ptr<checkpoint_tensor::Scope> scope_;
+};
+
+// A budget without a guard. It replaces the one that the last call made.
+DTR_API std::shared_ptr<Budget> set_memory_budget(const Limit& limit, const Options& options = {});
+DTR_API void unset_memory_budget();
+
+// The quantity that limits and peaks speak of.
+DTR_API std::int64_t memory_allocated(std::optional<c10::Device> device = std::nullopt);
+
+// An evictable, differentiable copy of `tensor`, or the tensor itself if it is evictable already.
+DTR_API at::Tensor checkpoint(const at::Tensor& tensor);
+// A plain, differentiable alias of `tensor`, which is pinned to that end.
+DTR_API at::Tensor decheckpoint(const at::Tensor& tensor);
+DTR_API bool is_checkpoint(const at::Tensor& tensor);
+DTR_API bool is_evicted(const at::Tensor& tensor);
+// Recomputes the tensor if need be, and keeps it resident for good.
+DTR_API void pin(const at::Tensor& tensor);
+// Frees the tensor's memory until it is next used. False if it cannot be recomputed.
+DTR_API bool evict(const at::Tensor& tensor);
+// Evicts all that can be evicted, on all devices, and returns how many storages that was.
+DTR_API std::int64_t evict_all();
+
+// Ends the current log and starts another. Outside a budget, it names the next budget's log.
+DTR_API void new_log(const std::string& path);
+// Does nothing if no log is being written.
+DTR_API void annotate_log(std::string_view text);
+
+// Promises that a custom operator ("namespace::name") has no effect beyond its results and its
+// declared writes, and gives the same bits for the same arguments and generator state.
+DTR_API void allow_replay(const std::string& name);
+
+}  // namespace dtr

@@ -1,0 +1,3 @@
+#pragma once
+
+#define DTR_API __attribute__((visibility("default")))

@@ -1,0 +1,123 @@
+#include <dtr/dtr.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <system_error>
+
+#include "api/internal.h"
+
+namespace {
+
+PyObject* budget_exceeded_type = nullptr;
+
+// torch turns this into our Python class wherever it surfaces, and making it needs no GIL.
+struct PythonBudgetExceeded final : torch::PyTorchError {
+  using PyTorchError::PyTorchError;
+  PyObject* python_type() override { return budget_exceeded_type; }
+};
+
+std::exception_ptr make_refusal(std::string message) {
+  return std::make_exception_ptr(PythonBudgetExceeded(std::move(message)));
+}
+
+void block_without_gil(const std::function<void()>& wait) {
+  std::optional<py::gil_scoped_release> released;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
+  wait();
+}
+
+// Local, so it comes before torch's translator, which makes a RuntimeError of every standard error.
+void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const std::invalid_argument& invalid) {
+    PyErr_SetString(PyExc_ValueError, invalid.what());
+  } catch (const std::system_error& failure) {
+    PyErr_SetObject(PyExc_OSError, py::make_tuple(failure.code().value(), failure.what()).ptr());
+  }
+}
+
+dtr::Limit to_limit(const std::optional<std::string>& text) {
+  return text ? dtr::Limit(*text) : dtr::Limit(std::nullopt);
+}
+
+void bind_budgets(py::module_& module) {
+  using dtr::Options;
+  using dtr::Stats;
+  using Text = const std::optional<std::string>&;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  py::class_<Stats>(module, "Stats", "What happened under a budget. Prints as a table.")
+      .def(py::init<>())
+      .def_readonly("limit_bytes", &Stats::limit_bytes)
+      .def_readonly("peak_bytes", &Stats::peak_bytes)
+      .def_readonly("evictions", &Stats::evictions)
+      .def_readonly("recomputed_ops", &Stats::recomputed_ops)
+      .def_readonly("overshoots", &Stats::overshoots)
+      .def_readonly("retries", &Stats::retries)
+      .def_readonly("compute_seconds", &Stats::compute_seconds)
+      .def_readonly("recompute_seconds", &Stats::recompute_seconds)
+      .def_readonly("search_seconds", &Stats::search_seconds)
+      .def("__repr__", [](const Stats& stats) { return c10::str(stats); });
+
+  py::class_<Options>(module, "Options")
+      .def(py::init<>())
+      .def_readwrite("device", &Options::device)
+      .def_readwrite("policy", &Options::policy)
+      .def_readwrite("strict", &Options::strict)
+      .def_readwrite("log", &Options::log)
+      .def_readwrite("max_slowdown", &Options::max_slowdown)
+      .def_readwrite("min_bytes", &Options::min_bytes)
+      .def_readwrite("profile", &Options::profile)
+      .def_readwrite("replay_nondeterministic", &Options::replay_nondeterministic);
+
+  py::class_<dtr::Budget, std::shared_ptr<dtr::Budget>>(module, "Budget")
+      .def(py::init([](Text limit, const Options& options) {
+        return std::make_shared<dtr::Budget>(to_limit(limit), options);
+      }))
+      .def("close", &dtr::Budget::close, without_gil)
+      .def("stats", &dtr::Budget::stats);
+
+  module.def("validate", [](Text limit, const Options& options) {
+    to_limit(limit);
+    dtr::internal::validate(options);
+  });
+  module.def("set_memory_budget", [](Text limit, const Options& options) {
+    return dtr::set_memory_budget(to_limit(limit), options);
+  });
+  module.def("unset_memory_budget", &dtr::unset_memory_budget);
+  module.def("memory_allocated", &dtr::memory_allocated);
+  module.def("new_log", &dtr::new_log);
+  module.def("annotate_log", &dtr::annotate_log);
+}
+
+void bind_tensors(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("checkpoint", &dtr::checkpoint, without_gil);
+  module.def("decheckpoint", &dtr::decheckpoint, without_gil);
+  module.def("is_checkpoint", &dtr::is_checkpoint);
+  module.def("is_evicted", &dtr::is_evicted);
+  module.def("pin", &dtr::pin, without_gil);
+  module.def("evict", &dtr::evict);
+  module.def("evict_all", &dtr::evict_all);
+  module.def("allow_replay", &dtr::allow_replay);
+  module.def("before_resize", &dtr::internal::before_resize);
+  module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);
+  module.def("describe_operator", &dtr::internal::describe_operator);
+  module.def("history_size", &dtr::internal::history_size);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  budget_exceeded_type = PyErr_NewExceptionWithDoc(
+      "torch_dtr.BudgetExceeded",
+      "The limit cannot be met. Tensors keep their values, and a step with a larger limit works.",
+      py::module_::import("torch").attr("OutOfMemoryError").ptr(), nullptr);
+  if (budget_exceeded_type == nullptr) throw py::error_already_set();
+  module.attr("BudgetExceeded") = py::handle(budget_exceeded_type);
+  dtr::internal::set_interpreter_hooks({make_refusal, block_without_gil});
+  py::register_local_exception_translator(translate);
+  bind_budgets(module);
+  bind_tensors(module);
+}

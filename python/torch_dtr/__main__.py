@@ -1,0 +1,81 @@
+"""Runs an unedited script under a memory budget."""
+
+import argparse
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+
+from . import budget
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m torch_dtr", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument(
+        "--budget", required=True, help="a size such as 2GiB, 'auto', or 'none' to only measure"
+    )
+    parser.add_argument("--log", metavar="FILE", help="write a log for the simulator")
+    parser.add_argument("--policy", help="what to evict (default: auto)")
+    parser.add_argument("--device", help="default: this rank's accelerator, else the CPU")
+    parser.add_argument(
+        "--no-strict", action="store_true", help="go over the limit rather than fail"
+    )
+    parser.add_argument("--max-slowdown", type=float, help="where thrashing begins (default: 3)")
+    parser.add_argument("--quiet", action="store_true", help="print no statistics at the end")
+    parser.add_argument("script")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    return parser
+
+
+def _device_of_this_rank() -> torch.device | None:
+    """The script has yet to select its device, so the current one would be the first for all."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or "LOCAL_RANK" not in os.environ:
+        return None
+    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+    return torch.device(accelerator.type, index)
+
+
+def _log_of_this_rank(log: str | None) -> str | None:
+    if log is None or "{rank}" in log or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return log
+    path = Path(log)
+    return str(path.with_stem(path.stem + ".{rank}"))
+
+
+def main() -> None:
+    parser = _parser()
+    options = parser.parse_args()
+    script = Path(options.script)
+    if not script.exists():
+        parser.error(f"there is no script {script}")
+    try:
+        scope = budget(
+            None if options.budget.lower() == "none" else options.budget,
+            device=options.device or _device_of_this_rank(),
+            policy=options.policy,
+            strict=not options.no_strict,
+            log=_log_of_this_rank(options.log),
+            max_slowdown=options.max_slowdown,
+        )
+        run = scope.__enter__()
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+
+    # As `python script.py` would have them.
+    sys.argv = [options.script, *options.arguments]
+    sys.path[0] = str(script.resolve().parent)
+    try:
+        runpy.run_path(options.script, run_name="__main__")
+    finally:
+        scope.__exit__(None, None, None)
+        if not options.quiet:
+            print(run.stats, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

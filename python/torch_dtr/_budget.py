@@ -1,0 +1,123 @@
+"""Budgets and their logs."""
+
+import contextlib
+import threading
+from types import TracebackType
+from typing import Any
+
+from ._native import _C, Stats
+from ._options import Device, Limit, LogPath, to_device, to_log_path, to_options
+
+
+class Run:
+    """One use of a budget."""
+
+    def __init__(self, native: _C.Budget) -> None:
+        self._native = native
+
+    @property
+    def stats(self) -> Stats:
+        """The figures so far. They stay readable after the budget has ended."""
+        return self._native.stats()
+
+
+class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_grad)
+    """Holds a device's live tensor bytes under a limit, by evicting tensors and recomputing them.
+
+    A context manager, which gives a `Run`, and a decorator. An option left as None comes from the
+    enclosing budget, or else is the default named below.
+
+    Args:
+        limit: Bytes, as a number or as text ("2GiB", "512 MB", "1.5g"); "auto" for what the device
+            or the container has room for; or None to track and log but never evict.
+        device: Default: the current accelerator, else the CPU. Other tensors pass through.
+        policy: What to evict. Default: "auto".
+        strict: Default: True, which raises BudgetExceeded where the limit cannot be met. False
+            goes over it by little, and warns once.
+        log: A file for the simulator. "{rank}" in its name becomes the process's rank.
+        max_slowdown: A step that recomputation makes slower than this counts as not meeting the
+            limit. Default: 3.
+        min_bytes: Smaller results stay plain tensors. Default: 4096.
+        profile: The device whose speed and memory the meta device stands for. Default: "a100-80gb".
+        replay_nondeterministic: Also evict the results of kernels that may give other bits when
+            they run again. Default: False.
+    """
+
+    def __init__(
+        self,
+        limit: Limit,
+        *,
+        device: Device = None,
+        policy: str | None = None,
+        strict: bool | None = None,
+        log: LogPath | None = None,
+        max_slowdown: float | None = None,
+        min_bytes: int | None = None,
+        profile: str | None = None,
+        replay_nondeterministic: bool | None = None,
+    ) -> None:
+        self._limit, self._options = to_options(
+            limit,
+            device,
+            log,
+            policy=policy,
+            strict=strict,
+            max_slowdown=max_slowdown,
+            min_bytes=min_bytes,
+            profile=profile,
+            replay_nondeterministic=replay_nondeterministic,
+        )
+        self._log = log
+        # A decorated function may call itself, and may run on several threads.
+        self._open: list[tuple[int, _C.Budget]] = []
+        self._last: Run | None = None
+
+    @property
+    def stats(self) -> Stats:
+        """The figures of its latest use."""
+        return Stats() if self._last is None else self._last.stats
+
+    def __enter__(self) -> Run:
+        if self._log is not None:  # A decorator is made before the rank is known.
+            self._options.log = to_log_path(self._log)
+        native = _C.Budget(self._limit, self._options)
+        self._open.append((threading.get_ident(), native))
+        self._last = run = Run(native)
+        return run
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        own = [entry for entry in self._open if entry[0] == threading.get_ident()]
+        entry = (own or self._open)[-1]  # A generator may be finished by another thread.
+        self._open.remove(entry)
+        entry[1].close()
+
+
+def set_memory_budget(limit: Limit, **options: Any) -> Run:
+    """Like `budget`, without a block: it holds until the next call, or `unset_memory_budget`."""
+    checked = budget(limit, **options)
+    return Run(_C.set_memory_budget(checked._limit, checked._options))
+
+
+def unset_memory_budget() -> None:
+    """Ends the budget that `set_memory_budget` began, if there is one."""
+    _C.unset_memory_budget()
+
+
+def memory_allocated(device: Device = None) -> int:
+    """The live tensor bytes on the device: the quantity that limits and peaks speak of."""
+    return _C.memory_allocated(to_device(device))
+
+
+def new_log(path: LogPath) -> None:
+    """Ends the current log and starts another. Outside a budget, names the next budget's log."""
+    _C.new_log(to_log_path(path))
+
+
+def annotate_log(text: str) -> None:
+    """Marks this place in the log, if one is being written."""
+    _C.annotate_log(text.encode(errors="replace").decode())

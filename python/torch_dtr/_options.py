@@ -1,0 +1,58 @@
+"""Turns a budget's Python arguments into the library's."""
+
+import numbers
+import os
+from typing import TypeAlias
+
+import torch
+
+from ._native import _C
+
+Limit: TypeAlias = int | float | str | None
+Device: TypeAlias = torch.device | str | int | None
+LogPath: TypeAlias = str | os.PathLike[str]
+
+
+def to_device(device: Device) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"{device!r} is not a device: {error}") from None
+
+
+def to_log_path(path: LogPath) -> str:
+    """Fills in `{rank}`, so that the processes of one job write a log each."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank = str(torch.distributed.get_rank())
+    else:
+        rank = os.environ.get("RANK", "0")
+    return os.fspath(path).replace("{rank}", rank)
+
+
+def to_limit(limit: Limit) -> str | None:
+    """The library reads limits as text, and its error lists the accepted forms."""
+    if limit is None or isinstance(limit, str):
+        return limit
+    # Below one, a number was meant as a share, and is better refused than taken as no bytes.
+    is_share = isinstance(limit, float) and 0 < limit < 1
+    if isinstance(limit, numbers.Real) and not is_share:
+        return str(limit)
+    return f"{type(limit).__name__} {limit!r}"
+
+
+def to_options(
+    limit: Limit, device: Device, log: LogPath | None, **others: str | float | None
+) -> tuple[str | None, _C.Options]:
+    options = _C.Options()
+    options.device = to_device(device)
+    options.log = None if log is None else to_log_path(log)
+    for name, value in others.items():
+        if name == "policy" and value is not None:
+            value = str(value)  # noqa: PLW2901  (the library's error lists the policies)
+        try:
+            setattr(options, name, value)
+        except TypeError:
+            raise TypeError(f"{name} cannot be {value!r}; see help(torch_dtr.budget)") from None
+    text = to_limit(limit)
+    _C.validate(text, options)
+    return text, options

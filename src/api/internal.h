@@ -1,0 +1,37 @@
+// What the Python package needs of the library besides <dtr/dtr.h>.
+#pragma once
+
+#include <c10/core/Storage.h>
+#include <dtr/export.h>
+
+#include <exception>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace dtr {
+struct Options;
+}
+
+namespace dtr::internal {
+
+struct InterpreterHooks {
+  std::exception_ptr (*make_refusal)(std::string message);
+  // Runs `wait` without the GIL.
+  void (*block_on)(const std::function<void()>& wait);
+};
+DTR_API void set_interpreter_hooks(const InterpreterHooks& hooks);
+
+// Throws std::invalid_argument as a Budget with these options would.
+DTR_API void validate(const Options& options);
+// To be called before a storage is resized, which PyTorch does without any operator.
+DTR_API void before_resize(const c10::Storage& storage);
+DTR_API void set_evict_after_every_call(bool on);
+DTR_API std::string describe_operator(const std::string& name);
+// The values and operators that all engines hold.
+DTR_API std::int64_t history_size();
+
+// The device that an option names, or that its absence means, with its index.
+c10::Device resolve_device(std::optional<c10::Device> device);
+
+}  // namespace dtr::internal

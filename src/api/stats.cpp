@@ -1,0 +1,29 @@
+#include <dtr/stats.h>
+
+#include <iomanip>
+#include <sstream>
+
+#include "engine/sizes.h"
+
+namespace dtr {
+
+std::ostream& operator<<(std::ostream& stream, const Stats& stats) {
+  std::ostringstream table;
+  table << std::fixed << std::setprecision(3);
+  const auto row = [&](const char* label, const auto& value) {
+    table << (table.tellp() > 0 ? "\n" : "") << std::left << std::setw(24) << label << std::right
+          << std::setw(12) << value;
+  };
+  row("limit", stats.limit_bytes ? engine::format_size(*stats.limit_bytes) : "none");
+  row("peak memory", engine::format_size(stats.peak_bytes));
+  row("evictions", stats.evictions);
+  row("recomputed operators", stats.recomputed_ops);
+  if (stats.overshoots > 0) row("overshoots", stats.overshoots);
+  if (stats.retries > 0) row("retries", stats.retries);
+  row("first runs (s)", stats.compute_seconds);
+  row("recomputation (s)", stats.recompute_seconds);
+  row("choosing victims (s)", stats.search_seconds);
+  return stream << table.str();
+}
+
+}  // namespace dtr

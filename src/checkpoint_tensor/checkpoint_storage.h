@@ -1,0 +1,55 @@
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+
+#include <atomic>
+#include <typeinfo>
+
+#include "engine/graph.h"
+
+namespace dtr::checkpoint_tensor {
+
+class Runtime;
+
+// The unit of eviction. Eviction frees the buffer and keeps nbytes, so that views of an evicted
+// tensor can be made and checked. Once it has no value it is a plain storage for good.
+class CheckpointStorage final : public c10::StorageImpl {
+ public:
+  // Takes the buffer of `source`.
+  CheckpointStorage(c10::StorageImpl& source, Runtime& runtime);
+
+  static CheckpointStorage* from(c10::StorageImpl* storage) {
+    // Addresses, because comparing unequal types by name is slow, and this library alone has ours.
+    const bool ours = storage != nullptr && &typeid(*storage) == &typeid(CheckpointStorage);
+    return ours ? static_cast<CheckpointStorage*>(storage) : nullptr;
+  }
+
+  // Null unless the storage is ours and may be evicted. Without the lock that is only a hint.
+  static CheckpointStorage* managed(c10::StorageImpl* storage) {
+    CheckpointStorage* ours = from(storage);
+    return ours != nullptr && ours->value != nullptr ? ours : nullptr;
+  }
+
+  void release_resources() override;
+
+  Runtime& runtime;
+  std::atomic<engine::Value*> value = nullptr;  // Changed under the lock.
+  // The CheckpointTensorImpls over it. Any other holder can read it unseen, which forbids eviction.
+  std::atomic<int> tensors = 0;
+  // The running calls that were given it, and that need no help to read it.
+  std::atomic<int> kernels = 0;
+  // Its address has left the dispatcher, so it can be written unseen.
+  bool exposed = false;
+  bool pinned_by_user = false;
+  // Its place among the inputs of the call being prepared, if that place holds its value.
+  std::size_t input_hint = 0;
+};
+
+// The references to a tensor or storage, without that of a Python object which only it keeps alive.
+template <typename Impl>
+std::size_t holders(const Impl& impl) {
+  const std::size_t count = c10::raw::intrusive_ptr::use_count(const_cast<Impl*>(&impl));
+  return count > 1 && impl.pyobj_slot()->has_unique_reference() ? count - 1 : count;
+}
+
+}  // namespace dtr::checkpoint_tensor

@@ -1,0 +1,83 @@
+#include "checkpoint_tensor/checkpoint_tensor_impl.h"
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "checkpoint_tensor/interception.h"
+#include "checkpoint_tensor/lock.h"
+#include "checkpoint_tensor/runtime.h"
+
+namespace dtr::checkpoint_tensor {
+
+c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl& like,
+                                                               c10::Storage storage,
+                                                               c10::VariableVersion version,
+                                                               bool allow_metadata_change) {
+  auto impl = c10::make_intrusive<CheckpointTensorImpl>(storage, like);
+  copy_tensor_metadata(&like, impl.get(), std::move(version), allow_metadata_change);
+  impl->storage_ = std::move(storage);
+  return impl;
+}
+
+CheckpointTensorImpl::CheckpointTensorImpl(c10::Storage storage, const TensorImpl& like)
+    : TensorImpl(VIEW, std::move(storage), like.key_set(), like.dtype()),
+      counted_(storage_.unsafeGetStorageImpl()) {
+  if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl())) ++ours->tensors;
+}
+
+CheckpointTensorImpl::~CheckpointTensorImpl() { stop_counting(); }
+
+void CheckpointTensorImpl::release_resources() {
+  stop_counting();
+  TensorImpl::release_resources();
+}
+
+void CheckpointTensorImpl::stop_counting() {
+  if (std::exchange(counted_, nullptr) != storage_.unsafeGetStorageImpl()) return;
+  if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl())) --ours->tensors;
+}
+
+bool CheckpointTensorImpl::has_storage() const {
+  expose();
+  return TensorImpl::has_storage();
+}
+
+const c10::Storage& CheckpointTensorImpl::storage() const {
+  expose();
+  return TensorImpl::storage();
+}
+
+// See Note [Access from outside the dispatcher].
+void CheckpointTensorImpl::expose() const {
+  auto* ours = CheckpointStorage::managed(storage_.unsafeGetStorageImpl());
+  if (ours == nullptr || (ours->kernels > 0 && KernelScope::active())) return;
+  const Lock lock;
+  ours->runtime.hand_over(*ours);
+  ours->exposed = true;
+}
+
+c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detach(
+    const c10::VariableVersion& version, bool allow_metadata_change) const {
+  return shallow_copy_and_detach(c10::VariableVersion(version), allow_metadata_change);
+}
+
+c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detach(
+    c10::VariableVersion&& version, bool allow_metadata_change) const {
+  // Subclasses and modes want to see a detach operator, which comes back here without them.
+  const bool for_python =
+      (is_python_dispatch() || c10::impl::TorchDispatchModeTLS::stack_len() > 0) &&
+      !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python);
+  if (for_python || CheckpointStorage::managed(peek_storage(*this)) == nullptr) {
+    auto copy = TensorImpl::shallow_copy_and_detach(std::move(version), allow_metadata_change);
+    // Whichever way it was made, a plain tensor must not share an evictable storage.
+    if (!is(*copy) && peek_storage(*copy) == peek_storage(*this)) expose();
+    return copy;
+  }
+  return make(*this, storage_, std::move(version), allow_metadata_change);
+}
+
+void CheckpointTensorImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) {
+  stop_counting();
+  TensorImpl::shallow_copy_from(source);
+}
+
+}  // namespace dtr::checkpoint_tensor

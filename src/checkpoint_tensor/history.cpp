@@ -1,0 +1,121 @@
+#include "checkpoint_tensor/history.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace dtr::checkpoint_tensor {
+namespace {
+
+using engine::Value;
+
+// About what a value, its operator and its record take on the host.
+constexpr Bytes kBookkeepingPerValue = 1024;
+// Shorter histories are not worth dropping for their bookkeeping alone.
+constexpr Bytes kFreeDeadValues = 1024;
+
+constexpr std::size_t kLeastCallsBetweenLooks = 512;
+// Reading this many bytes takes an operator far longer than a look takes for one value.
+constexpr Bytes kHeldBytesPerValue = Bytes{16} * 1024;
+
+void sort_oldest_first(std::vector<Value*>& values) {
+  std::sort(values.begin(), values.end(),
+            [](const Value* a, const Value* b) { return a->id < b->id; });
+}
+
+class Pieces {
+ public:
+  explicit Pieces(std::size_t size) : parent_(size) {
+    std::iota(parent_.begin(), parent_.end(), 0);
+  }
+
+  std::size_t root(std::size_t i) {
+    while (parent_[i] != i) i = parent_[i] = parent_[parent_[i]];
+    return i;
+  }
+
+  void join(std::size_t a, std::size_t b) { parent_[root(a)] = root(b); }
+
+ private:
+  std::vector<std::size_t> parent_;
+};
+
+struct Balance {
+  Bytes held = 0;
+  Bytes dead_values = 0;
+  Bytes evictable = 0;
+
+  Bytes cost() const {
+    return held + std::max<Bytes>(0, dead_values - kFreeDeadValues) * kBookkeepingPerValue;
+  }
+};
+
+}  // namespace
+
+std::vector<Value*> nearest_live_dependents(std::vector<Value*> sources) {
+  std::vector<Value*> found;
+  ska::flat_hash_set<const engine::Operator*> seen;
+  while (!sources.empty()) {
+    const Value* source = sources.back();
+    sources.pop_back();
+    for (const auto& use : source->consumers) {
+      if (!seen.insert(use.op).second) continue;
+      for (const auto& output : use.op->outputs) {
+        if (output.value != nullptr) (output.value->live ? found : sources).push_back(output.value);
+      }
+    }
+  }
+  sort_oldest_first(found);
+  return found;
+}
+
+bool HistoryTrimmer::is_due(Moment moment) {
+  const std::size_t values = engine_.values().size();
+  if (moment != Moment::kBeforeCall) return 4 * calls_ >= values;
+  return ++calls_ >= std::max(kLeastCallsBetweenLooks, 2 * std::min(values, values_then_)) ||
+         held_.total_held_bytes() - held_bytes_then_ >
+             kHeldBytesPerValue * static_cast<Bytes>(values);
+}
+
+std::vector<Value*> HistoryTrimmer::find(Moment moment) {
+  if (!is_due(moment)) return {};
+  const auto values = engine_.values();
+  calls_ = 0;
+  values_then_ = values.size();
+  held_bytes_then_ = held_.total_held_bytes();
+
+  Pieces pieces(values.size());
+  std::vector<Bytes> held(values.size());
+  for (const Value* value : values) {
+    if (value->external) held[value->index] = HeldInputs::bytes_held_for_history(*value);
+    // What the program holds too, such as a weight, joins nothing.
+    if (value->external && held[value->index] == 0) continue;
+    for (const auto& use : value->consumers) {
+      for (const auto& output : use.op->outputs) {
+        if (output.value != nullptr) pieces.join(output.value->index, value->index);
+      }
+    }
+  }
+  std::vector<Balance> balances(values.size());
+  for (const Value* value : values) {
+    Balance& balance = balances[pieces.root(value->index)];
+    balance.held += held[value->index];
+    if (value->external) continue;
+    if (value->live) {
+      balance.evictable += value->bytes;
+    } else {
+      ++balance.dead_values;
+    }
+  }
+  std::vector<Value*> found;
+  for (Value* value : values) {
+    if (!value->live || value->external || value->locks > 0) continue;
+    const Balance& balance = balances[pieces.root(value->index)];
+    // After a step a tie is optimizer state cloned from a gradient that is now stale.
+    const bool tie = moment == Moment::kAfterStep && balance.cost() == balance.evictable;
+    if (tie || balance.cost() > balance.evictable) found.push_back(value);
+  }
+  sort_oldest_first(found);
+  return found;
+}
+
+}  // namespace dtr::checkpoint_tensor

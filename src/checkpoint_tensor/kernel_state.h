@@ -1,0 +1,48 @@
+#pragma once
+
+#include <c10/core/AutogradState.h>
+#include <c10/core/Device.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <array>
+#include <cstdint>
+
+namespace dtr::checkpoint_tensor {
+
+// Everything besides its arguments and its generator that can change what a kernel computes.
+class KernelState {
+ public:
+  // Reads this thread's state, and the process's settings that matter on `device`.
+  explicit KernelState(c10::DeviceType device);
+
+  // Applies a state while it exists. Process-wide settings are touched only if they have changed.
+  class Guard;
+
+  int threads() const;
+
+  static constexpr std::size_t kMaxSettings = 20;
+
+ private:
+  void apply(const KernelState& current) const;
+
+  c10::DeviceType device_;
+  c10::impl::LocalDispatchKeySet keys_;
+  c10::AutogradState autograd_;
+  std::array<std::int16_t, kMaxSettings> settings_{};
+};
+
+class KernelState::Guard {
+ public:
+  explicit Guard(const KernelState& state) : applied_(state), before_(state.device_) {
+    applied_.apply(before_);
+  }
+  Guard(const Guard&) = delete;
+  Guard& operator=(const Guard&) = delete;
+  ~Guard() { before_.apply(applied_); }
+
+ private:
+  const KernelState& applied_;
+  KernelState before_;
+};
+
+}  // namespace dtr::checkpoint_tensor

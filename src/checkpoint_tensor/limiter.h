@@ -1,0 +1,63 @@
+#pragma once
+
+#include <exception>
+#include <string>
+
+#include "checkpoint_tensor/held_inputs.h"
+#include "checkpoint_tensor/scopes.h"
+
+namespace dtr::checkpoint_tensor {
+
+// Replaces dtr::BudgetExceeded as the error for a limit that cannot be met.
+void set_refusal_hook(std::exception_ptr (*make)(std::string message));
+
+// Holds the limit, and decides what happens when it cannot be held, or only by thrashing.
+// All but admit need the lock.
+class Limiter final : private device::Gate {
+ public:
+  Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes, const HeldInputs& held)
+      : engine_(engine), device_(device), scopes_(scopes), held_(held) {}
+
+  // Takes up the governing scope's limit, forgetting any that it had to raise.
+  void reset();
+  // See Note [Lingering].
+  void set_late_backward(bool late) { late_backward_ = late; }
+  bool in_late_backward() const { return late_backward_; }
+
+  void begin_step();
+  void begin_backward();
+  // Names the running operator in errors, and returns the name before.
+  std::string_view set_operator(std::string_view name) { return std::exchange(operator_, name); }
+
+  // Evicts until `wanted` more bytes fit. If not even `needed` do, refuses or raises the limit.
+  void reserve(Bytes needed, Bytes wanted);
+  // Refuses or raises the limit if this step has recomputed too much.
+  void check_thrashing();
+  // After the device's own allocator has failed. False if nothing is left to evict.
+  bool evict_for_retry(Bytes wanted, int attempt);
+  // Counts an overshoot if an operator had this much in use.
+  void note_usage(Bytes bytes);
+
+ private:
+  bool admit(Bytes bytes) override;
+  bool is_strict() const;
+  void set_limit(Bytes limit);
+  void raise_limit(Bytes limit, const std::string& reason);
+  [[noreturn]] void refuse(const std::string& reason);
+  std::string describe_shortage(Bytes request);
+
+  engine::Engine& engine_;
+  device::Device& device_;
+  Scopes& scopes_;
+  const HeldInputs& held_;
+  std::string_view operator_;
+  bool late_backward_ = false;
+
+  // Of the current step.
+  engine::Counters start_;
+  std::optional<engine::Nanos> forward_cost_;
+  double extra_allowance_ = 0;
+  bool under_pressure_ = false;
+};
+
+}  // namespace dtr::checkpoint_tensor

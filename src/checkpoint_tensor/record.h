@@ -1,0 +1,65 @@
+// A call, kept so that it can be run again. It holds none of its tensors, only their layouts.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <c10/core/impl/SizesAndStrides.h>
+
+#include "checkpoint_tensor/kernel_state.h"
+#include "checkpoint_tensor/stack.h"
+#include "engine/graph.h"
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace dtr::checkpoint_tensor {
+
+struct TensorArgument {
+  static constexpr int kShapeOnly = -1;
+
+  TensorArgument(const c10::TensorImpl& impl, Place place);
+  at::Tensor rebuild(c10::Storage storage) const;
+  bool has_layout_of(const c10::TensorImpl& impl) const;
+
+  Place place;
+  int input = kShapeOnly;  // Its index among the engine operator's inputs.
+  bool requires_grad;
+  caffe2::TypeMeta type;
+  c10::DispatchKeySet keys;  // With the conjugate, negative and inference bits.
+  std::int64_t offset;
+  c10::impl::SizesAndStrides layout;
+};
+
+struct Record final : engine::Payload {
+  static constexpr int kNone = -1;
+
+  Record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Device device)
+      : op(op), keys(keys), device(device), state(device.type()) {}
+
+  // Runs the operator over `inputs`, one storage for each of the engine operator's inputs, and
+  // returns the storages of its result tensors, in order.
+  std::vector<c10::Storage> run(std::span<const c10::Storage> inputs) const;
+
+  const c10::OperatorHandle& op;
+  c10::DispatchKeySet keys;
+  c10::Device device;
+  KernelState state;
+  std::vector<c10::IValue> arguments;  // Undefined at the places of `tensors`.
+  c10::SmallVector<TensorArgument, 2> tensors;
+  // For each of the engine operator's outputs, its index among the result tensors, or kNone if it
+  // overwrites an input.
+  c10::SmallVector<int, 2> results;
+  // Inputs that the operator writes and that are no output: a replay writes to copies.
+  c10::SmallVector<int, 2> scratch_inputs;
+  at::Generator generator;  // As it was before the call; undefined if nothing is drawn.
+  int generator_argument = kNone;
+  std::optional<c10::Stream> stream;
+  // What the call allocates at most, and how much of that it is sure to need.
+  engine::Bytes peak = 0;
+  engine::Bytes needed = 0;
+};
+
+// Tells replays that this is a forked child, where the parent's OpenMP workers do not exist.
+void note_forked_child();
+
+}  // namespace dtr::checkpoint_tensor

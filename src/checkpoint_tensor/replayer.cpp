@@ -1,0 +1,127 @@
+#include "checkpoint_tensor/replayer.h"
+
+#include <c10/util/ScopeExit.h>
+#include <dtr/errors.h>
+
+#include "checkpoint_tensor/runtime.h"
+#include "checkpoint_tensor/slot.h"
+#include "device/profiler_range.h"
+#include "device/raw_tensor.h"
+#include "device/streams.h"
+
+namespace dtr::checkpoint_tensor {
+
+Bytes Replayer::bytes_in_use() { return runtime_.device().bytes_in_use(); }
+
+bool Replayer::may_evict(const engine::Value& value) {
+  const CheckpointStorage* storage = Slot::of(value).storage();
+  return storage == nullptr ||
+         static_cast<int>(holders<c10::StorageImpl>(*storage)) <= storage->tensors;
+}
+
+void Replayer::free(engine::Value& value) {
+  device::Device& device = runtime_.device();
+  Slot::of(value).buffer() = c10::DataPtr(nullptr, device.id());
+  device.discount(value.bytes);
+}
+
+void Replayer::replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs) {
+  const auto& record = static_cast<const Record&>(*op.payload);
+  device::Device& device = runtime_.device();
+  Limiter& limiter = runtime_.limiter();
+
+  // The buffers that the kernel writes in place, by output. Stolen ones come first, so that they
+  // are freed whatever fails.
+  std::vector<c10::DataPtr> written(outputs.size());
+  std::vector<c10::Storage> inputs;
+  inputs.reserve(op.inputs.size());
+  for (const auto& input : op.inputs) {
+    const engine::Value& value = *input.value;
+    inputs.push_back(value.external ? c10::Storage()
+                                    : device::borrow_storage(Slot::of(value).buffer().get(),
+                                                             value.bytes, device.id()));
+  }
+  Bytes copied = 0;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const int input = op.outputs[i].overwrites;
+    if (outputs[i].steals) {
+      written[i] = std::move(Slot::of(*op.inputs[input].value).buffer());
+    } else if (input >= 0) {
+      copied += op.outputs[i].bytes;
+    }
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i]) inputs[i] = runtime_.held().view(*op.inputs[i].value, op.name);
+  }
+  for (const int input : record.scratch_inputs)
+    copied += static_cast<Bytes>(inputs[input].nbytes());
+
+  TORCH_CHECK(!device.is_capturing(), "torch_dtr cannot recompute a result of ", op.name,
+              " while a graph is being captured; call torch_dtr.pin() on the graph's inputs first");
+  limiter.check_thrashing();
+  const auto restore_name = c10::make_scope_exit(
+      [&, outer = limiter.set_operator(op.name)] { limiter.set_operator(outer); });
+  const bool predicts = !device.announces_allocations();
+  limiter.reserve(copied + (predicts ? record.needed : 0), copied + (predicts ? record.peak : 0));
+
+  const device::RecomputeRange range(op.name, device.id());
+  device::StreamDetour detour(record.stream);
+  const auto start = std::chrono::steady_clock::now();
+  const auto redirect_to_copy = [&](int input) {
+    const auto bytes = static_cast<Bytes>(inputs[input].nbytes());
+    c10::DataPtr copy = device.copy(inputs[input].data(), bytes, 0);
+    inputs[input] = device::borrow_storage(copy.get(), bytes, device.id());
+    return copy;
+  };
+  bool writes = !record.scratch_inputs.empty();
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    const int input = op.outputs[i].overwrites;
+    if (input >= 0 && !outputs[i].steals) written[i] = redirect_to_copy(input);
+    writes = writes || input >= 0;
+  }
+  std::vector<c10::DataPtr> scratch;
+  for (const int input : record.scratch_inputs) scratch.push_back(redirect_to_copy(input));
+
+  if (predicts) runtime_.untracked().skip();
+  const std::vector<c10::Storage> results = run_with_retries(record, inputs, predicts && !writes);
+  if (predicts) runtime_.measure_kernel();
+  detour.rejoin();
+
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (record.results[i] == Record::kNone) continue;
+    const auto index = static_cast<std::size_t>(record.results[i]);
+    c10::StorageImpl* result =
+        index < results.size() ? results[index].unsafeGetStorageImpl() : nullptr;
+    TORCH_CHECK(result != nullptr && static_cast<Bytes>(result->nbytes()) == op.outputs[i].bytes &&
+                    result->resizable() && holders(*result) == 1,
+                "torch_dtr cannot recompute a result of ", op.name,
+                ", which returned another kind of tensor than it did the first time; if it is a "
+                "custom operator, do not pass it to allow_replay");
+    device.notice(*result);
+    written[i] = std::move(result->_mutable_data_ptr_no_checks());
+  }
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].value != nullptr) Slot::of(*outputs[i].value).buffer() = std::move(written[i]);
+  }
+  // An accelerator has only been given the work, so there the cost stands in for the time.
+  const std::chrono::duration<double> time = device.id().is_cpu()
+                                                 ? std::chrono::steady_clock::now() - start
+                                                 : std::chrono::nanoseconds(op.cost);
+  runtime_.scopes().unreported().recompute_seconds += time.count();
+}
+
+std::vector<c10::Storage> Replayer::run_with_retries(const Record& record,
+                                                     std::span<const c10::Storage> inputs,
+                                                     bool retryable) {
+  for (int attempt = 0;; ++attempt) {
+    try {
+      return record.run(inputs);
+    } catch (const BudgetExceeded&) {
+      throw;
+    } catch (const c10::OutOfMemoryError&) {
+      if (!retryable || !runtime_.limiter().evict_for_retry(record.peak, attempt)) throw;
+    }
+  }
+}
+
+}  // namespace dtr::checkpoint_tensor

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <atomic>
+#include <span>
+
+#include "checkpoint_tensor/checkpoint_storage.h"
+#include "checkpoint_tensor/history.h"
+#include "checkpoint_tensor/limiter.h"
+#include "checkpoint_tensor/replayer.h"
+#include "checkpoint_tensor/untracked_memory.h"
+
+namespace dtr::checkpoint_tensor {
+
+// Where a call stands in the training step.
+struct Phase {
+  int backward_task = -1;      // Autograd's id of the running backward pass, or -1.
+  bool extends_graph = false;  // Autograd is recording it.
+  bool reads_checkpoints = false;
+};
+
+// One device's engine, and everything that ties it to PyTorch. Runtimes are never destroyed.
+// Members need the lock unless they say otherwise; see Note [The runtime's lock].
+class Runtime {
+ public:
+  // REQUIRES for an accelerator: the device has an index.
+  static Runtime& get(c10::Device device);
+  // These three need no lock. A runtime is active while a scope is open or lingers.
+  static Runtime* find_active(c10::Device device);
+  static bool any_active();
+  static std::span<Runtime* const> all();
+
+  // Makes it safe to change these storages, on whatever device, in a way that is not recorded.
+  // Takes the lock.
+  static void before_write(std::span<c10::StorageImpl* const> storages);
+
+  void open(const std::shared_ptr<Scope>& scope, const std::optional<std::string>& log_path);
+  void close(Scope& scope);
+  // Throws if the file cannot be made, or the log that it replaces could not be written.
+  void start_log(Scope& scope, const std::string& path);
+  void update_statistics();
+  void after_fork_in_child();
+
+  // Comes first in each call. It may turn checkpoint storages into plain ones.
+  void enter(const Phase& phase);
+  // Comes last in each call, also if enter threw.
+  void leave();
+  // Returns the allocations of the kernel that has just run, valid until the next call.
+  const std::vector<Bytes>& measure_kernel();
+
+  // Both make the storage resident and plain for good, and do nothing if it is plain already.
+  // After keep, replays read it where it is; after hand_over they recompute its old contents.
+  void keep(CheckpointStorage& storage);
+  void hand_over(CheckpointStorage& storage);
+  // Gives a held input its own copy of these bytes.
+  void copy_input(engine::Value& value, ByteRange range);
+  bool evict(CheckpointStorage& storage);
+  std::int64_t evict_all();
+  // Takes the lock.
+  void on_storage_released(CheckpointStorage& storage);
+
+  // REQUIRES: the runtime is active.
+  const Settings& settings() const { return scopes_.governing()->settings; }
+  bool is_active() const { return active_; }
+
+  device::Device& device() { return device_; }
+  engine::Engine& engine() { return engine_; }
+  HeldInputs& held() { return held_; }
+  Scopes& scopes() { return scopes_; }
+  Limiter& limiter() { return limiter_; }
+  UntrackedMemory& untracked() { return untracked_; }
+  device::CallStatistics& call_statistics() { return call_statistics_; }
+
+ private:
+  explicit Runtime(device::Device& device);
+
+  void protect(std::span<c10::StorageImpl* const> storages);
+  void keep_all(const std::vector<engine::Value*>& values);
+  void trim_history(HistoryTrimmer::Moment moment);
+  void begin_step();
+  void apply_scopes();
+  void use_policy(const std::string& name);
+  void stop_if_idle();
+
+  device::Device& device_;
+  Replayer replayer_{*this};
+  std::string policy_;
+  engine::Engine engine_;
+  HeldInputs held_{engine_, device_};
+  HistoryTrimmer trimmer_{engine_, held_};
+  Scopes scopes_{engine_, device_};
+  Limiter limiter_{engine_, device_, scopes_, held_};
+  UntrackedMemory untracked_{engine_, device_};
+  device::CallStatistics call_statistics_;
+  std::vector<Bytes> kernel_highs_;
+  std::atomic<bool> active_ = false;
+  int open_calls_ = 0;
+  int backward_task_ = -1;
+  bool had_backward_ = false;  // In this step.
+};
+
+}  // namespace dtr::checkpoint_tensor

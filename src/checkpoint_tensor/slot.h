@@ -1,0 +1,47 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <optional>
+
+#include "checkpoint_tensor/checkpoint_storage.h"
+
+namespace dtr::checkpoint_tensor {
+
+// Where the buffer of a recomputable value is: in its storage while the program holds one, else
+// here.
+class Slot final : public engine::Payload {
+ public:
+  Slot(const c10::intrusive_ptr<CheckpointStorage>& storage, std::optional<c10::Stream> stream)
+      : stream(stream), storage_(Weak(storage)) {}
+
+  static Slot& of(const engine::Value& value) { return static_cast<Slot&>(*value.payload); }
+
+  CheckpointStorage* storage() const { return storage_ ? storage_->_unsafe_get_target() : nullptr; }
+
+  // Null if the storage is gone, or is going on another thread.
+  c10::intrusive_ptr<CheckpointStorage> lock_storage() const {
+    return storage_ ? storage_->lock() : nullptr;
+  }
+
+  c10::DataPtr& buffer() { return storage_ ? storage()->_mutable_data_ptr_no_checks() : own_; }
+
+  // The storage keeps the buffer.
+  void detach() { storage_.reset(); }
+
+  void take_buffer_and_detach() {
+    own_ = std::move(buffer());
+    detach();
+  }
+
+  // The one stream that has used the buffer, and on which it may therefore be reused at once.
+  const std::optional<c10::Stream> stream;
+
+ private:
+  using Weak = c10::weak_intrusive_ptr<CheckpointStorage>;
+
+  std::optional<Weak> storage_;
+  c10::DataPtr own_;
+};
+
+}  // namespace dtr::checkpoint_tensor

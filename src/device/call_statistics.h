@@ -1,0 +1,53 @@
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+
+#include "engine/types.h"
+
+namespace dtr::device {
+
+// What earlier calls with the same signature (operator, shapes, types) took.
+class CallStatistics {
+ public:
+  struct Entry {
+    engine::Nanos cost = 0;
+    int timings = 0;
+    engine::Bytes peak = -1;  // Results and workspace together; negative until it has run.
+    engine::Bytes results = 0;
+  };
+
+  Entry find(std::uint64_t signature) const {
+    const auto found = entries_.find(signature);
+    return found == entries_.end() ? Entry() : found->second;
+  }
+
+  // The least time counts: first runs also pay for page faults, kernel selection and evictions.
+  void add_timing(std::uint64_t signature, engine::Nanos time) {
+    Entry& entry = at(signature);
+    entry.cost = entry.timings == 0 ? time : std::min(entry.cost, time);
+    entry.timings = std::min(entry.timings + 1, kEnoughTimings);
+  }
+
+  void set_memory(std::uint64_t signature, engine::Bytes peak, engine::Bytes results) {
+    Entry& entry = at(signature);
+    entry.peak = peak;
+    entry.results = results;
+  }
+
+  static constexpr int kEnoughTimings = 3;
+
+ private:
+  // Shapes that never repeat must not grow the table without end.
+  static constexpr std::size_t kMaxEntries = 1 << 16;
+
+  Entry& at(std::uint64_t signature) {
+    if (entries_.size() >= kMaxEntries) entries_.clear();
+    return entries_[signature];
+  }
+
+  ska::flat_hash_map<std::uint64_t, Entry> entries_;
+};
+
+}  // namespace dtr::device

@@ -1,0 +1,178 @@
+#include "device/cpu.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <cstring>
+
+#include "device/metered_device.h"
+#include "device/system_memory.h"
+
+namespace dtr::device {
+namespace {
+
+thread_local bool uncounted = false;
+
+class Cpu;
+Cpu& instance();
+
+// Wraps PyTorch's CPU allocator. Sizes are in a table, not in a header before each block, because
+// oneDNN frees through us the blocks that it allocated before we were loaded.
+class Cpu final : public MeteredDevice, public c10::Allocator {
+ public:
+  Cpu() : MeteredDevice(c10::kCPU), base_(*c10::GetCPUAllocator()) {
+    TORCH_CHECK(base_.raw_deleter() != nullptr,
+                "torch_dtr cannot count the memory of this program's custom CPU allocator, which "
+                "has no raw_deleter");
+    c10::SetCPUAllocator(this, std::numeric_limits<std::uint8_t>::max());
+  }
+
+  c10::DataPtr allocate(std::size_t size) override {
+    const auto bytes = static_cast<Bytes>(size);
+    if (bytes <= 0 || uncounted) return wrap(base_.raw_allocate(size));
+    add(bytes);
+    void* block = nullptr;
+    try {
+      block = base_.raw_allocate(size);
+    } catch (...) {
+      remove(bytes);
+      throw;
+    }
+    remember(block, bytes);
+    return wrap(block);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+
+  void copy_data(void* target, const void* source, std::size_t size) const override {
+    default_copy_data(target, source, size);
+  }
+
+  Bytes capacity() override {
+    // The rest is for the heap's fragments and for what Python allocates meanwhile.
+    constexpr double kUsableShare = 0.85;
+    return bytes_in_use() +
+           static_cast<Bytes>(kUsableShare * static_cast<double>(available_system_memory()));
+  }
+
+  void notice(c10::StorageImpl& storage) override {
+    c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
+    if (data.get_deleter() == &release || data.get() == nullptr) return;
+    if (foreign_index_.count(&storage) != 0 || is_counted(data.get())) return;
+    const auto bytes = static_cast<Bytes>(storage.nbytes());
+    sweep(foreign_.size() < kCheapSweep);
+    add(bytes);
+    if (data.get() == data.get_context() &&
+        data.compare_exchange_deleter(base_.raw_deleter(), &release)) {
+      remember(data.get(), bytes);
+    } else {
+      // Others recognise mapped and borrowed memory by its deleter, so we can only watch it.
+      foreign_.push_back(
+          {Weak(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)), bytes});
+      foreign_index_.insert(&storage);
+    }
+  }
+
+  void sweep(bool thorough) override {
+    std::size_t steps = thorough ? foreign_.size() : std::min(foreign_.size(), kSweepStep);
+    if (thorough) next_foreign_ = 0;
+    for (; steps > 0; --steps) {
+      if (next_foreign_ >= foreign_.size()) next_foreign_ = 0;
+      Foreign& entry = foreign_[next_foreign_];
+      if (!entry.storage.expired()) {
+        ++next_foreign_;
+        continue;
+      }
+      remove(entry.bytes);
+      foreign_index_.erase(entry.storage._unsafe_get_target());
+      std::swap(entry, foreign_.back());
+      foreign_.pop_back();
+    }
+  }
+
+  c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) override {
+    c10::DataPtr buffer = allocate(padding + bytes);
+    if (bytes > 0) std::memcpy(static_cast<char*>(buffer.get()) + padding, source, bytes);
+    return buffer;
+  }
+
+  Timer start_timer(bool /*wanted*/) override { return {std::chrono::steady_clock::now()}; }
+
+  std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
+                                  CallStatistics& statistics) override {
+    const Nanos time =
+        std::chrono::nanoseconds(std::chrono::steady_clock::now() - timer.start).count();
+    statistics.add_timing(signature, time);
+    return time;
+  }
+
+  void lock() {
+    sizes_mutex_.lock();
+    mutex_.lock();
+  }
+
+  void unlock() {
+    mutex_.unlock();
+    sizes_mutex_.unlock();
+  }
+
+ private:
+  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
+  struct Foreign {
+    Weak storage;
+    Bytes bytes;
+  };
+  static constexpr std::size_t kSweepStep = 8;
+  static constexpr std::size_t kCheapSweep = 1024;
+
+  static c10::DataPtr wrap(void* block) { return {block, block, &release, c10::kCPU}; }
+
+  static void release(void* block) {
+    Cpu& self = instance();
+    const Bytes bytes = self.forget(block);
+    self.base_.raw_deallocate(block);
+    self.remove(bytes);
+  }
+
+  void remember(void* block, Bytes bytes) {
+    const std::lock_guard guard(sizes_mutex_);
+    sizes_[block] = bytes;
+  }
+
+  Bytes forget(void* block) {
+    const std::lock_guard guard(sizes_mutex_);
+    const auto found = sizes_.find(block);
+    if (found == sizes_.end()) return 0;
+    const Bytes bytes = found->second;
+    sizes_.erase(found);
+    return bytes;
+  }
+
+  bool is_counted(void* block) {
+    const std::lock_guard guard(sizes_mutex_);
+    return sizes_.count(block) != 0;
+  }
+
+  c10::Allocator& base_;
+  std::mutex sizes_mutex_;
+  ska::flat_hash_map<void*, Bytes> sizes_;
+  std::vector<Foreign> foreign_;
+  ska::flat_hash_set<const c10::StorageImpl*> foreign_index_;
+  std::size_t next_foreign_ = 0;
+};
+
+Cpu& instance() {
+  static auto* const device = new Cpu;
+  return *device;
+}
+
+}  // namespace
+
+Device& cpu() { return instance(); }
+
+Uncounted::Uncounted() : before_(std::exchange(uncounted, true)) {}
+Uncounted::~Uncounted() { uncounted = before_; }
+
+void lock_cpu_allocator() { instance().lock(); }
+void unlock_cpu_allocator() { instance().unlock(); }
+
+}  // namespace dtr::device

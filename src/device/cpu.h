@@ -1,0 +1,21 @@
+#pragma once
+
+namespace dtr::device {
+
+// While one exists, this thread's CPU allocations are our own bookkeeping and do not count.
+class Uncounted {
+ public:
+  Uncounted();
+  Uncounted(const Uncounted&) = delete;
+  Uncounted& operator=(const Uncounted&) = delete;
+  ~Uncounted();
+
+ private:
+  bool before_;
+};
+
+// To be called around fork(), so that the child finds the allocator's tables unlocked.
+void lock_cpu_allocator();
+void unlock_cpu_allocator();
+
+}  // namespace dtr::device

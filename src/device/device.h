@@ -1,0 +1,86 @@
+// What the runtime needs to know of one device: its memory, its streams and its clock.
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
+#include <chrono>
+#include <optional>
+#include <vector>
+
+#include "device/call_statistics.h"
+#include "engine/types.h"
+
+namespace dtr::device {
+
+using engine::Bytes;
+using engine::Nanos;
+
+// Asked, on the allocating thread, before an allocation that would pass the limit.
+class Gate {
+ public:
+  virtual ~Gate() = default;
+  // True if the bytes now fit, false to let them in regardless. Throws to refuse them.
+  virtual bool admit(Bytes bytes) = 0;
+};
+
+struct Timer {
+  std::chrono::steady_clock::time_point start;
+  std::optional<c10::Event> event;
+};
+
+// Apart from bytes_in_use and start_timer, callers hold the runtime's lock.
+class Device {
+ public:
+  // What happened since the last reading.
+  enum class Interval : std::uint8_t { kOneKernel, kAnything };
+
+  explicit Device(c10::Device id) : id_(id) {}
+  virtual ~Device() = default;
+
+  c10::Device id() const { return id_; }
+
+  // If not, the gate is never asked, and room must be made before each operator by prediction.
+  virtual bool announces_allocations() const = 0;
+  virtual void set_gate(Gate* /*gate*/, Bytes /*limit*/) {}
+
+  virtual Bytes bytes_in_use() = 0;
+  // The largest limit that the device could honour now.
+  virtual Bytes capacity() = 0;
+  // Returns the bytes in use. `highs` receives each new high of their growth since the last
+  // reading.
+  virtual Bytes read(Interval interval, std::vector<Bytes>& highs) = 0;
+  // Leaves bytes that the engine has just freed out of that growth.
+  virtual void discount(Bytes /*bytes*/) {}
+  // The most bytes in use since the last call.
+  virtual Bytes take_peak() = 0;
+
+  // Starts to count a storage that the allocator never told us of. May ask the gate.
+  virtual void notice(c10::StorageImpl& /*storage*/) {}
+  // Stops counting such storages once they are gone; `thorough` looks at all of them.
+  virtual void sweep(bool /*thorough*/) {}
+
+  // Copies bytes into a new buffer, `padding` bytes from its start, on the current stream.
+  virtual c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) = 0;
+
+  // Empty on a device that runs kernels in the calling thread.
+  virtual std::optional<c10::Stream> current_stream() { return std::nullopt; }
+  virtual bool is_capturing() { return false; }
+
+  // `wanted` says that the call's cost is not known well enough yet.
+  virtual Timer start_timer(bool wanted) = 0;
+  // Reports the time to `statistics`, now or on a later call; returns it if it is known now.
+  virtual std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
+                                          CallStatistics& statistics) = 0;
+
+ private:
+  c10::Device id_;
+};
+
+// Each lives as long as the process. REQUIRES for an accelerator: the device has an index.
+Device& cpu();
+Device& meta();
+Device& make_accelerator(c10::Device id);
+
+}  // namespace dtr::device

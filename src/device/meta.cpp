@@ -1,0 +1,49 @@
+#include <bit>
+
+#include "device/metered_device.h"
+
+namespace dtr::device {
+namespace {
+
+// Counts the bytes that tensors without data would take. A storage counts from when an operator
+// reads or returns it, which leaves out the temporaries of shape functions: real kernels have none.
+class Meta final : public MeteredDevice {
+ public:
+  Meta() : MeteredDevice(c10::kMeta) {}
+
+  Bytes capacity() override { return engine::kNoLimit; }
+
+  void notice(c10::StorageImpl& storage) override {
+    c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
+    const auto bytes = static_cast<Bytes>(storage.nbytes());
+    if (data.get_deleter() == &release && std::bit_cast<Bytes>(data.get_context()) == bytes) return;
+    data = copy(nullptr, bytes, 0);
+  }
+
+  // The buffer's context is its size.
+  c10::DataPtr copy(const void* /*source*/, Bytes bytes, Bytes /*padding*/) override {
+    add(bytes);
+    return {nullptr, std::bit_cast<void*>(bytes), &release, c10::kMeta};
+  }
+
+  Timer start_timer(bool /*wanted*/) override { return {}; }
+
+  std::optional<Nanos> stop_timer(Timer& /*timer*/, std::uint64_t /*signature*/,
+                                  CallStatistics& /*statistics*/) override {
+    return std::nullopt;
+  }
+
+ private:
+  static void release(void* context) {
+    static_cast<Meta&>(meta()).remove(std::bit_cast<Bytes>(context));
+  }
+};
+
+}  // namespace
+
+Device& meta() {
+  static auto* const device = new Meta;
+  return *device;
+}
+
+}  // namespace dtr::device

@@ -1,0 +1,56 @@
+#include "device/streams.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+
+namespace dtr::device {
+namespace {
+
+void order(const c10::Stream& first, const c10::Stream& then) {
+  c10::Event event(first.device_type());
+  event.record(first);
+  event.block(then);
+}
+
+// The driver's own query, found at run time so that the build needs no toolkit.
+[[maybe_unused]] bool cuda_stream_is_capturing(void* handle) {
+  using Query = int (*)(void* stream, int* status);
+  static const auto query = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return driver == nullptr ? nullptr
+                             : reinterpret_cast<Query>(dlsym(driver, "cuStreamIsCapturing"));
+  }();
+  int status = 0;
+  return query != nullptr && query(handle, &status) == 0 && status != 0;
+}
+
+template <typename Stream>
+bool is_capturing(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {  // torch 2.11
+    return stream.device_type() == c10::kCUDA && cuda_stream_is_capturing(stream.native_handle());
+  }
+}
+
+}  // namespace
+
+bool stream_is_capturing(const c10::Stream& stream) { return is_capturing(stream); }
+
+StreamDetour::StreamDetour(std::optional<c10::Stream> stream) : stream_(stream) {
+  if (!stream) return;
+  const c10::Stream current =
+      c10::impl::VirtualGuardImpl(stream->device_type()).getStream(stream->device());
+  if (current != *stream) {
+    left_ = current;
+    order(current, *stream);
+  }
+  guard_.reset_stream(*stream);
+}
+
+void StreamDetour::rejoin() {
+  if (stream_ && left_) order(*stream_, *left_);
+}
+
+}  // namespace dtr::device

@@ -1,0 +1,72 @@
+#include "device/system_memory.h"
+
+#include <algorithm>
+#include <fstream>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+namespace dtr::device {
+namespace {
+
+using engine::Bytes;
+using std::filesystem::path;
+
+// Empty also for "max", which is how a control group says that it has no limit.
+std::optional<Bytes> read_number(const path& file) {
+  Bytes number = 0;
+  return std::ifstream(file) >> number ? std::optional(number) : std::nullopt;
+}
+
+std::optional<Bytes> read_field(const path& file, std::string_view name) {
+  std::ifstream stream(file);
+  Bytes number = 0;
+  for (std::string word; stream >> word;) {
+    if (word == name && stream >> number) return number;
+  }
+  return std::nullopt;
+}
+
+struct GroupFiles {
+  const char* mount;
+  const char* limit;
+  const char* usage;
+  const char* reclaimable;
+};
+constexpr GroupFiles kVersion2{"sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"};
+constexpr GroupFiles kVersion1{"sys/fs/cgroup/memory", "memory.limit_in_bytes",
+                               "memory.usage_in_bytes", "total_inactive_file"};
+
+Bytes room_in_group(const path& root, const GroupFiles& files, path group) {
+  Bytes room = engine::kNoLimit;
+  for (group = group.relative_path();; group = group.parent_path()) {
+    const path folder = root / files.mount / group;
+    if (const auto limit = read_number(folder / files.limit)) {
+      const Bytes used = read_number(folder / files.usage).value_or(0) -
+                         read_field(folder / "memory.stat", files.reclaimable).value_or(0);
+      room = std::min(room, *limit - std::max<Bytes>(used, 0));
+    }
+    if (group.empty()) return room;
+  }
+}
+
+}  // namespace
+
+Bytes available_system_memory(const path& root) {
+  const auto kibibytes = read_field(root / "proc/meminfo", "MemAvailable:");
+  if (!kibibytes) {
+    throw std::runtime_error(
+        "the limit 'auto' needs /proc/meminfo, which cannot be read; give the limit in bytes");
+  }
+  Bytes room = *kibibytes * 1024;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const bool version2 = line.starts_with("0::");
+    if (!version2 && line.find(":memory:") == std::string::npos) continue;
+    const path group = line.substr(line.find(':', line.find(':') + 1) + 1);
+    room = std::min(room, room_in_group(root, version2 ? kVersion2 : kVersion1, group));
+  }
+  return std::max<Bytes>(room, 0);
+}
+
+}  // namespace dtr::device

@@ -1,0 +1,71 @@
+#include "overloads/arguments.h"
+
+#include <bit>
+
+namespace dtr::overloads {
+
+Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values) {
+  checkpoint_tensor::for_each_tensor(values, [&](const at::Tensor& tensor, Place place) {
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+    push_back({tensor, place, info.writes(place.argument, values),
+               info.has(kShapeOnly) && place.argument == 0});
+  });
+}
+
+void Arguments::mark() {
+  for (Argument& argument : *this) {
+    argument.marked = argument.managed();
+    if (argument.marked != nullptr) ++argument.marked->kernels;
+  }
+}
+
+void Arguments::unmark() {
+  for (Argument& argument : *this) {
+    if (argument.marked != nullptr) --std::exchange(argument.marked, nullptr)->kernels;
+  }
+}
+
+std::uint64_t signature_of(const OperatorInfo& info, const Arguments& tensors,
+                           std::span<const c10::IValue> values) {
+  std::uint64_t hash = info.name_hash;
+  const auto mix = [&](std::int64_t number) {
+    constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
+    hash = (std::rotl(hash, 23) ^ static_cast<std::uint64_t>(number)) * kOddMultiplier;
+  };
+  for (const Argument& argument : tensors) {
+    const c10::TensorImpl& impl = argument.impl();
+    mix(argument.place.argument);
+    mix(static_cast<std::int64_t>(impl.dtype().toScalarType()));
+    if (!is_ordinary(impl)) continue;
+    for (const std::int64_t size : impl.sizes()) mix(size);
+    mix(impl.is_contiguous() ? -1 : -2);
+  }
+  // Floating-point scalars are left out: a learning rate changes every step and no cost.
+  for (const c10::IValue& value : values) {
+    if (value.isInt()) {
+      mix(value.toInt());
+    } else if (value.isBool()) {
+      mix(value.toBool() ? 1 : 0);
+    } else if (value.isList()) {
+      for (const c10::IValue& element : value.toListRef()) {
+        if (element.isInt()) mix(element.toInt());
+        if (element.isBool()) mix(element.toBool() ? 1 : 0);
+      }
+    }
+  }
+  return hash;
+}
+
+bool is_ordinary(const c10::TensorImpl& impl) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kHarmless =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+      c10::DispatchKeySet({DispatchKey::Dense, DispatchKey::Conjugate, DispatchKey::Negative});
+  const bool known_class = &typeid(impl) == &typeid(c10::TensorImpl) ||
+                           checkpoint_tensor::CheckpointTensorImpl::is(impl);
+  return known_class &&
+         ((impl.key_set() - kHarmless).raw_repr() & ~std::uint64_t{c10::full_backend_mask}) == 0 &&
+         impl.unsafe_storage() && !impl.has_symbolic_sizes_strides();
+}
+
+}  // namespace dtr::overloads

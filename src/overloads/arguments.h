@@ -1,0 +1,57 @@
+#pragma once
+
+#include "checkpoint_tensor/checkpoint_tensor_impl.h"
+#include "checkpoint_tensor/stack.h"
+#include "overloads/operator_info.h"
+
+namespace dtr::overloads {
+
+using checkpoint_tensor::CheckpointStorage;
+using checkpoint_tensor::Place;
+using engine::Bytes;
+
+struct Argument {
+  at::Tensor tensor;  // The kernel consumes the stack's reference.
+  Place place;
+  bool written;
+  bool shape_only;
+  bool write_prepared = false;
+  // The storage whose `kernels` we have raised. The tensor's own may be replaced by the call.
+  CheckpointStorage* marked = nullptr;
+  int input = -1;  // Its index among the engine's inputs.
+
+  c10::TensorImpl& impl() const { return *tensor.unsafeGetTensorImpl(); }
+  c10::StorageImpl* storage() const { return checkpoint_tensor::peek_storage(impl()); }
+  CheckpointStorage* managed() const { return CheckpointStorage::managed(storage()); }
+  bool is_on(c10::Device device) const {
+    return storage() != nullptr && storage()->device() == device;
+  }
+  Bytes storage_bytes() const { return static_cast<Bytes>(storage()->nbytes()); }
+};
+
+// The tensors of one call, apart from wrapped numbers, which are values like any scalar.
+class Arguments : public c10::SmallVector<Argument, 4> {
+ public:
+  Arguments(const OperatorInfo& info, std::span<const c10::IValue> values);
+  Arguments(const Arguments&) = delete;
+  Arguments& operator=(const Arguments&) = delete;
+  ~Arguments() { unmark(); }
+
+  // Lets the kernel read the checkpoint storages; see Note [Access from outside the dispatcher].
+  void mark();
+  void unmark();
+
+  template <typename Predicate>
+  bool any(Predicate predicate) const {
+    return std::any_of(begin(), end(), predicate);
+  }
+};
+
+// Equal for calls of one operator on the same layouts, types and integers.
+std::uint64_t signature_of(const OperatorInfo& info, const Arguments& tensors,
+                           std::span<const c10::IValue> values);
+
+// Whether a tensor is dense, strided and nothing more, so that its layout says all about it.
+bool is_ordinary(const c10::TensorImpl& impl);
+
+}  // namespace dtr::overloads

@@ -1,0 +1,312 @@
+#include "overloads/call.h"
+
+#include <dtr/errors.h>
+
+#include "checkpoint_tensor/interception.h"
+#include "checkpoint_tensor/slot.h"
+#include "device/random.h"
+#include "overloads/estimates.h"
+#include "overloads/view.h"
+
+// torch/csrc/autograd/graph_task.h declares this too, but includes all of autograd.
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();
+}
+
+namespace dtr::overloads {
+namespace {
+
+using checkpoint_tensor::KernelScope;
+using checkpoint_tensor::Lock;
+
+std::atomic<bool> evict_after_every_call = false;
+
+}  // namespace
+
+void set_evict_after_every_call(bool on) { evict_after_every_call = on; }
+
+Call::Call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack)
+    : info_(info), keys_(keys), stack_(stack), tensors_(info, values()) {}
+
+void Call::run() {
+  runtime_ = choose_runtime();
+  std::optional<Lock> lock;
+  if (runtime_ != nullptr) lock.emplace();
+  if (runtime_ == nullptr || !runtime_->is_active()) {
+    lock.reset();
+    const c10::impl::ExcludeDispatchKeyGuard exclude(checkpoint_tensor::kDispatchKey);
+    info_.handle.redispatchBoxed(keys_, &stack_);
+    return;
+  }
+  prepare();
+  try {
+    // See Note [The runtime's lock].
+    std::optional<checkpoint_tensor::Loan> loan;
+    if (tensors_.any([&](const Argument& argument) { return overwrites(argument); })) {
+      loan.emplace();
+    } else {
+      lock.reset();
+    }
+    run_kernel();
+  } catch (...) {
+    if (!lock) lock.emplace();
+    abandon();
+    throw;
+  }
+  if (!lock) lock.emplace();
+  finish();
+  if (evict_after_every_call) runtime_->evict_all();
+}
+
+// The device that gets the results; failing that, one that has a stake in an argument.
+Call::Runtime* Call::choose_runtime() const {
+  if (info_.device != OperatorInfo::kAbsent && values()[info_.device].isDevice()) {
+    c10::Device target = values()[info_.device].toDevice();
+    if (target.is_cpu() || target.is_meta()) {
+      target = target.type();
+    } else if (!target.has_index()) {
+      target = c10::impl::getDeviceGuardImpl(target.type())->getDevice();
+    }
+    if (Runtime* runtime = Runtime::find_active(target)) return runtime;
+  }
+  Runtime* chosen = nullptr;
+  for (const Argument& argument : tensors_) {
+    if (argument.storage() == nullptr) continue;
+    const c10::Device device = argument.storage()->device();
+    Runtime* runtime = Runtime::find_active(device);
+    if (runtime != nullptr && (!device.is_cpu() || argument.written)) return runtime;
+    if (chosen == nullptr) chosen = runtime;
+  }
+  return chosen;
+}
+
+void Call::prepare() {
+  device::Device& device = runtime_->device();
+  phase_ = {
+      .backward_task = torch::autograd::get_current_graph_task_id(),
+      .extends_graph = info_.returns_new_tensors && c10::GradMode::is_enabled() &&
+                       tensors_.any([](const Argument& a) { return a.impl().requires_grad(); }),
+      .reads_checkpoints = tensors_.any([](const Argument& a) { return a.managed() != nullptr; })};
+  signature_ = signature_of(info_, tensors_, values());
+  known_ = runtime_->call_statistics().find(signature_);
+  causal_ = info_.causal != OperatorInfo::kAbsent && values()[info_.causal].toBool();
+  stream_ = device.current_stream();
+  capturing_ = device.is_capturing();
+
+  try {
+    runtime_->enter(phase_);
+    runtime_->limiter().set_operator(info_.name);
+    for (const Argument& argument : tensors_) {
+      if (!argument.shape_only && argument.managed() == nullptr && argument.is_on(device.id())) {
+        device.notice(*argument.storage());
+      }
+    }
+    keep_unmanageable_inputs();
+    prepare_writes();
+    gather_inputs();
+    if (recordable_) begin_record();
+
+    engine::Engine& engine = runtime_->engine();
+    runtime_->untracked().report();
+    const std::int64_t replays = engine.counters().recomputed_ops;
+    engine.begin_call(inputs_, signature_);
+    try {
+      reserve_memory();
+    } catch (...) {
+      engine.abandon_call(inputs_);
+      throw;
+    }
+    if (engine.counters().recomputed_ops != replays) runtime_->untracked().skip();
+  } catch (...) {
+    runtime_->untracked().skip();
+    settle();
+    throw;
+  }
+  tensors_.mark();
+}
+
+// Eviction relies on one engine seeing every use of a storage, in the order of one stream.
+void Call::keep_unmanageable_inputs() {
+  for (const Argument& argument : tensors_) {
+    CheckpointStorage* storage = argument.managed();
+    if (storage == nullptr || argument.shape_only) continue;
+    if (&storage->runtime != runtime_ || capturing_ || info_.has(kKeepsArguments) ||
+        checkpoint_tensor::Slot::of(*storage->value).stream != stream_) {
+      storage->runtime.keep(*storage);
+    }
+  }
+}
+
+// A recorded write to a checkpoint storage makes a new version of it. Any other write needs the old
+// contents made safe, which can turn further arguments plain: hence the loop.
+void Call::prepare_writes() {
+  for (;;) {
+    recordable_ = can_record();
+    c10::SmallVector<c10::StorageImpl*, 4> storages;
+    for (Argument& argument : tensors_) {
+      if (!argument.written || argument.write_prepared || argument.storage() == nullptr) continue;
+      if (recordable_ && argument.managed() != nullptr) continue;
+      argument.write_prepared = true;
+      storages.push_back(argument.storage());
+    }
+    if (storages.empty()) return;
+    Runtime::before_write(storages);
+  }
+}
+
+void Call::gather_inputs() {
+  for (Argument& argument : tensors_) {
+    CheckpointStorage* storage = argument.managed();
+    if (storage == nullptr || argument.shape_only) continue;
+    std::size_t& index = storage->input_hint;
+    if (index >= inputs_.size() || inputs_[index] != storage->value) {
+      index = inputs_.size();
+      inputs_.push_back(storage->value);
+    }
+    argument.input = static_cast<int>(index);
+  }
+}
+
+void Call::reserve_memory() {
+  if (runtime_->device().announces_allocations() || capturing_) return;
+  if (runtime_->engine().limit() == engine::kNoLimit) return;
+  Bytes needed = 0;
+  if (known_.peak >= 0) {
+    // Over a list, the sum of the allocations can be far above their peak.
+    needed = info_.takes_tensor_lists ? known_.results : known_.peak;
+    reserved_ = known_.peak;
+  } else {
+    // The workspace is unknown, so leave room for a copy of the largest tensor involved.
+    needed = predict_result_bytes(info_, tensors_, values()).value_or(0);
+    Bytes largest = needed;
+    for (const Argument& argument : tensors_) {
+      if (!argument.shape_only && is_ordinary(argument.impl())) {
+        largest = std::max(largest, static_cast<Bytes>(argument.tensor.nbytes()));
+      }
+    }
+    reserved_ = needed + largest;
+  }
+  if (runtime_->untracked().bytes_in_use() > runtime_->engine().limit() - reserved_) {
+    runtime_->limiter().reserve(needed, reserved_);
+    runtime_->untracked().skip();
+  }
+}
+
+void Call::run_kernel() {
+  device::Device& device = runtime_->device();
+  const bool can_retry = !device.announces_allocations() && !capturing_ && info_.is_builtin &&
+                         !info_.has(kNeverReplay) && !info_.has(kKeepsArguments) &&
+                         !tensors_.any([](const Argument& argument) { return argument.written; });
+  std::optional<device::FirstDraw> draw;
+  if ((record_ || can_retry) && !device.id().is_meta() && info_.draws_random_numbers(values())) {
+    const bool passable = info_.generator != OperatorInfo::kAbsent;
+    const bool given = passable && values()[info_.generator].isGenerator();
+    draw.emplace(
+        given ? values()[info_.generator].toGenerator() : device::default_generator(device.id()),
+        passable);
+    if (draw->stand_in().defined()) values()[info_.generator] = draw->stand_in();
+    if (record_) record_->generator = draw->state_before();
+  }
+
+  if (!capturing_) {
+    timer_ = device.start_timer(known_.timings < device::CallStatistics::kEnoughTimings);
+  }
+  if (can_retry) {
+    run_kernel_with_retries([&] {
+      if (draw) draw->rewind();
+    });
+    return;
+  }
+  const KernelScope scope;
+  info_.handle.redispatchBoxed(keys_, &stack_);
+  // A custom operator may have meant to catch it.
+  if (info_.is_builtin) scope.rethrow_swallowed_refusal();
+}
+
+void Call::run_kernel_with_retries(const std::function<void()>& rewind) {
+  const torch::jit::Stack arguments = stack_;
+  for (int attempt = 0;; ++attempt) {
+    try {
+      const KernelScope scope;
+      info_.handle.redispatchBoxed(keys_, &stack_);
+      return;
+    } catch (const BudgetExceeded&) {
+      throw;
+    } catch (const c10::OutOfMemoryError&) {
+      const Lock lock;
+      const Bytes wanted = std::max(reserved_, known_.peak);
+      if (!runtime_->limiter().evict_for_retry(wanted, attempt)) throw;
+      runtime_->untracked().skip();
+    }
+    rewind();
+    stack_ = arguments;
+  }
+}
+
+void Call::finish() {
+  device::Device& device = runtime_->device();
+  device::CallStatistics& statistics = runtime_->call_statistics();
+  // Reused, so that its vectors allocate nothing. The lock guards it.
+  static auto& info = *new engine::CallInfo;
+  c10::SmallVector<NewResult, 2> adoptable;
+  Bytes result_bytes = 0;
+  std::optional<engine::Nanos> time;
+  try {
+    if (!capturing_) time = device.stop_timer(timer_, signature_, statistics);
+    wrap_aliases(results());
+    result_bytes = find_results(adoptable);
+    info.allocations = runtime_->measure_kernel();
+    const auto learned = statistics.find(signature_);
+    info.cost = learned.timings > 0 ? learned.cost
+                                    : runtime_->settings().profile->estimate(
+                                          estimate_work(info_, tensors_, causal_, results()));
+  } catch (...) {
+    abandon();
+    throw;
+  }
+  constexpr double kSecondsPerNano = 1e-9;
+  runtime_->scopes().unreported().compute_seconds +=
+      static_cast<double>(time.value_or(info.cost)) * kSecondsPerNano;
+  const Bytes peak = info.allocations.empty() ? 0 : info.allocations.back();
+  if (!capturing_) statistics.set_memory(signature_, peak, result_bytes);
+
+  info.name = info_.name;
+  info.signature = signature_;
+  info.replay_scratch = 0;
+  info.untracked_results = result_bytes;
+  info.constant_positions.clear();
+  for (int i = 0; i < static_cast<int>(tensors_.size()); ++i) {
+    if (tensors_[i].marked == nullptr) info.constant_positions.push_back(i);
+  }
+  if (record_ && is_worth_recording(adoptable)) {
+    record_->peak = peak;
+    record_->needed = info_.takes_tensor_lists ? result_bytes : peak;
+    complete_record(adoptable, info);
+  } else {
+    runtime_->engine().end_call(inputs_, {}, info, {}, nullptr);
+    hand_over_written();
+  }
+  settle();
+}
+
+void Call::abandon() {
+  runtime_->untracked().skip();
+  runtime_->engine().abandon_call(inputs_);
+  hand_over_written();  // The kernel may have got halfway.
+  settle();
+}
+
+void Call::hand_over_written() {
+  for (const Argument& argument : tensors_) {
+    if (overwrites(argument)) runtime_->hand_over(*argument.marked);
+  }
+}
+
+void Call::settle() {
+  tensors_.unmark();
+  for (engine::Value* value : std::exchange(new_externals_, {})) runtime_->engine().release(*value);
+  runtime_->limiter().set_operator({});
+  runtime_->leave();
+}
+
+}  // namespace dtr::overloads

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "checkpoint_tensor/lock.h"
+#include "checkpoint_tensor/runtime.h"
+#include "overloads/arguments.h"
+
+namespace dtr::overloads {
+
+// The first run of one operator: makes its inputs resident, runs it as PyTorch would, and records
+// it if it can be replayed exactly. call.cpp has the run, and recording.cpp what concerns the
+// record.
+class Call {
+ public:
+  Call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+
+  void run();
+
+ private:
+  using Record = checkpoint_tensor::Record;
+  using Runtime = checkpoint_tensor::Runtime;
+  using Values = c10::SmallVector<engine::Value*, 4>;
+  struct NewResult {
+    c10::TensorImpl* impl;
+    Place place;
+    int index;  // Among the result tensors.
+  };
+
+  // Before the kernel.
+  Runtime* choose_runtime() const;
+  void prepare();
+  void keep_unmanageable_inputs();
+  void prepare_writes();
+  void gather_inputs();
+  void reserve_memory();
+  bool can_record() const;
+  bool is_state_update() const;
+  void begin_record();
+
+  void run_kernel();
+  void run_kernel_with_retries(const std::function<void()>& rewind);
+
+  // After it.
+  void finish();
+  void abandon();
+  // Returns the bytes of all new results on the device.
+  Bytes find_results(c10::SmallVectorImpl<NewResult>& adoptable);
+  bool is_worth_recording(std::span<const NewResult> adoptable) const;
+  void complete_record(std::span<const NewResult> adoptable, engine::CallInfo& info);
+  std::vector<std::pair<engine::Value*, checkpoint_tensor::ByteRange>> hold_plain_inputs();
+  void hand_over_written();
+  void settle();
+
+  std::span<c10::IValue> values() const { return std::span(stack_).last(info_.argument_count); }
+  std::span<c10::IValue> results() const { return std::span(stack_).last(info_.return_count); }
+  bool overwrites(const Argument& argument) const {
+    return argument.written && argument.marked != nullptr;
+  }
+
+  const OperatorInfo& info_;
+  c10::DispatchKeySet keys_;
+  torch::jit::Stack& stack_;
+  Arguments tensors_;
+  Runtime* runtime_ = nullptr;
+  checkpoint_tensor::Phase phase_;
+  std::uint64_t signature_ = 0;
+  device::CallStatistics::Entry known_;
+  bool capturing_ = false;
+  bool recordable_ = false;
+  bool causal_ = false;
+  std::optional<c10::Stream> stream_;
+  Values inputs_;         // The checkpointed ones, locked while the kernel runs.
+  Values externals_;      // The uncheckpointed ones that the record reads.
+  Values new_externals_;  // Those that this call made, and must release.
+  std::unique_ptr<Record> record_;
+  device::Timer timer_;
+  Bytes reserved_ = 0;
+};
+
+// For tests: makes every result be recomputed, by evicting all that can be after each operator.
+void set_evict_after_every_call(bool on);
+
+}  // namespace dtr::overloads

@@ -1,0 +1,39 @@
+// The few things about operators that their schemas do not say, or say wrongly.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace dtr::overloads {
+
+enum Quirk : std::uint16_t {
+  kNoQuirk = 0,
+  // Reads no data: an undeclared view, or a question about layouts.
+  kTouchesNoData = 1 << 0,
+  // Reads only the layout of its first argument.
+  kShapeOnly = 1 << 1,
+  // Its kernel calls other operators, which are better recorded one by one.
+  kDecomposes = 1 << 2,
+  // Writes running_mean and running_var without saying so, unless `training` is false.
+  kWritesStatistics = 1 << 3,
+  // Writes the `reserve` or `workspace` that its forward operator returned, without saying so.
+  kWritesWorkspace = 1 << 4,
+  // Holds on to its arguments' storages, or uses them after it has returned.
+  kKeepsArguments = 1 << 5,
+  // As kKeepsArguments, and may write any of them.
+  kTakesArguments = 1 << 6,
+  // Has state or effects that no argument shows.
+  kNeverReplay = 1 << 7,
+  // May give other bits on each run, there, unless deterministic algorithms are switched on.
+  kRacyOnAccelerator = 1 << 8,
+  kRacyOnThreads = 1 << 9,
+  // Has no deterministic form on an accelerator.
+  kAlwaysRacyOnAccelerator = 1 << 10,
+  // cuDNN may pick another algorithm on another thread, or one with atomics.
+  kConvolution = 1 << 11,
+};
+
+// The quirks of "namespace::name". An in-place operator has those of its functional form.
+unsigned quirks_of(std::string_view name);
+
+}  // namespace dtr::overloads

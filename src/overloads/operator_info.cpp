@@ -1,0 +1,133 @@
+#include "overloads/operator_info.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+
+#include "engine/trace.h"
+
+namespace dtr::overloads {
+namespace {
+
+using c10::TypeKind;
+
+const c10::Type& innermost(const c10::Type& type) {
+  const bool wraps = type.kind() == TypeKind::OptionalType || type.kind() == TypeKind::ListType;
+  return wraps ? innermost(*type.containedType(0)) : type;
+}
+
+bool holds_tensors(const c10::Argument& argument) {
+  return innermost(*argument.type()).kind() == TypeKind::TensorType;
+}
+
+bool is_plain(TypeKind kind) {
+  constexpr std::array kKinds{
+      TypeKind::TensorType,    TypeKind::IntType,    TypeKind::FloatType,  TypeKind::BoolType,
+      TypeKind::ComplexType,   TypeKind::NumberType, TypeKind::StringType, TypeKind::DeviceObjType,
+      TypeKind::GeneratorType, TypeKind::SymIntType, TypeKind::NoneType};
+  return std::find(kKinds.begin(), kKinds.end(), kind) != kKinds.end();
+}
+
+bool is_written(const c10::Argument& argument) {
+  const c10::AliasInfo* alias = argument.alias_info();
+  if (alias == nullptr) return false;
+  const auto& elements = alias->containedTypes();
+  return alias->isWrite() || std::any_of(elements.begin(), elements.end(),
+                                         [](const auto& element) { return element.isWrite(); });
+}
+
+OperatorInfo::Arithmetic arithmetic_of(std::string_view name) {
+  using Arithmetic = OperatorInfo::Arithmetic;
+  for (const auto* product : {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}) {
+    if (name == product) return Arithmetic::kMatrixProduct;
+  }
+  if (name == "aten::convolution" || name == "aten::convolution_backward") {
+    return Arithmetic::kConvolution;
+  }
+  return name.starts_with("aten::_scaled_dot_product_") ? Arithmetic::kAttention
+                                                        : Arithmetic::kLittle;
+}
+
+bool is_set(int position, std::span<const c10::IValue> arguments) {
+  return position != OperatorInfo::kAbsent && arguments[position].isBool() &&
+         arguments[position].toBool();
+}
+
+}  // namespace
+
+OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
+    : handle(op),
+      name(engine::intern(c10::toString(op.operator_name()))),
+      name_hash(std::hash<std::string_view>()(name)),
+      quirks(quirks_of(op.operator_name().name)),
+      arithmetic(arithmetic_of(op.operator_name().name)),
+      is_backward(name.find("_backward") != std::string_view::npos),
+      is_builtin(name.starts_with("aten::")),
+      argument_count(op.schema().arguments().size()),
+      return_count(op.schema().returns().size()),
+      trusted(is_builtin),
+      // Custom operators need not say that they draw.
+      seeded(!is_builtin || op.hasTag(at::Tag::nondeterministic_seeded)) {
+  const c10::FunctionSchema& schema = op.schema();
+  for (int i = 0; i < static_cast<int>(argument_count); ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    const std::string& label = argument.name();
+    const TypeKind kind = innermost(*argument.type()).kind();
+    has_plain_arguments = has_plain_arguments && is_plain(kind);
+    takes_tensor_lists = takes_tensor_lists ||
+                         (holds_tensors(argument) && argument.type()->kind() == TypeKind::ListType);
+    declared_writes.push_back(has(kTakesArguments) ||
+                              (is_written(argument) && !has(kKeepsArguments)));
+    hidden_writes.push_back(
+        (has(kWritesStatistics) && (label == "running_mean" || label == "running_var")) ||
+        (has(kWritesWorkspace) && (label.starts_with("reserve") || label == "workspace")));
+    if (kind == TypeKind::GeneratorType) generator = i;
+    if (kind == TypeKind::DeviceObjType) device = i;
+    if (!is_builtin) continue;
+    if (label == "training") training = i;
+    if (label == "dropout_p") dropout = i;
+    if (label == "transposed") transposed = i;
+    if (label == "is_causal") causal = i;
+  }
+
+  bool returns_views = false;
+  for (const c10::Argument& result : schema.returns()) {
+    if (!holds_tensors(result)) continue;
+    returns_new_tensors = returns_new_tensors || result.alias_info() == nullptr;
+    returns_views = returns_views || (result.alias_info() != nullptr && !is_written(result));
+  }
+  // Only PyTorch's own views are trusted not to look at the data.
+  if (!is_builtin || has(kKeepsArguments) || has(kTakesArguments) || has(kNeverReplay)) return;
+  if (op.hasTag(at::Tag::inplace_view) ||
+      (!schema.is_mutable() && (has(kTouchesNoData) || (returns_views && !returns_new_tensors)))) {
+    treatment = Treatment::kView;
+  } else if (has(kDecomposes)) {
+    treatment = Treatment::kDecompose;
+  }
+}
+
+bool OperatorInfo::writes(int argument, std::span<const c10::IValue> arguments) const {
+  return declared_writes[argument] ||
+         (hidden_writes[argument] && (training == kAbsent || is_set(training, arguments)));
+}
+
+bool OperatorInfo::draws_random_numbers(std::span<const c10::IValue> arguments) const {
+  return seeded && !(dropout != kAbsent && arguments[dropout].isDouble() &&
+                     arguments[dropout].toDouble() == 0);
+}
+
+bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> arguments) const {
+  if (quirks < kRacyOnAccelerator || on.is_meta()) return true;
+  const at::Context& context = at::globalContext();
+  const bool deterministic =
+      context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly();
+  if (on.is_cpu()) return !has(kRacyOnThreads) || deterministic || at::get_num_threads() == 1;
+  if (has(kConvolution)) {
+    const bool has_atomics =
+        is_set(transposed, arguments) || name.find("transpose") != std::string_view::npos;
+    return !context.benchmarkCuDNN() &&
+           (!has_atomics || deterministic || context.deterministicCuDNN());
+  }
+  return !has(kAlwaysRacyOnAccelerator) && (!has(kRacyOnAccelerator) || deterministic);
+}
+
+}  // namespace dtr::overloads

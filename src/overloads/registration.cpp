@@ -1,0 +1,266 @@
+#include "overloads/registration.h"
+
+#include <torch/library.h>
+
+#include "checkpoint_tensor/interception.h"
+#include "overloads/call.h"
+#include "overloads/view.h"
+
+namespace dtr::overloads {
+namespace {
+
+using c10::DispatchKey;
+using checkpoint_tensor::kDispatchKey;
+using checkpoint_tensor::kKeysBelow;
+using checkpoint_tensor::Lock;
+using checkpoint_tensor::Runtime;
+
+// The dispatcher calls its listeners with its own mutex held, so they only take notes.
+class Listener final : public c10::OpRegistrationListener {
+ public:
+  void onOperatorRegistered(const c10::OperatorHandle& op) override { note(op); }
+  void onOperatorDeregistered(const c10::OperatorHandle& op) override { note(op); }
+
+  std::vector<c10::OperatorName> take() {
+    const std::lock_guard lock(mutex_);
+    has_notes = false;
+    return std::exchange(changed_, {});
+  }
+
+  static inline std::atomic<bool> has_notes = false;
+
+ private:
+  void note(const c10::OperatorHandle& op) {
+    const std::lock_guard lock(mutex_);
+    changed_.push_back(op.operator_name());
+    has_notes = true;
+  }
+
+  std::mutex mutex_;
+  std::vector<c10::OperatorName> changed_;
+};
+
+void intercept(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  keys = keys & kKeysBelow;
+  if (!Runtime::any_active()) {
+    checkpoint_tensor::set_intercepting(false);  // The last lingering scope has ended.
+    info.handle.redispatchBoxed(keys, &stack);
+  } else if (info.treatment == OperatorInfo::Treatment::kView) {
+    run_view(info, keys, stack);
+  } else if (info.treatment == OperatorInfo::Treatment::kDecompose) {
+    info.handle.redispatchBoxed(keys, &stack);
+  } else {
+    Call(info, keys, stack).run();
+  }
+}
+
+void intercept_unregistered(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                            torch::jit::Stack* stack);
+
+class Overload final : public c10::OperatorKernel {
+ public:
+  explicit Overload(const OperatorInfo& info) : info_(info) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    // A change may be to this very operator.
+    if (Listener::has_notes) {
+      intercept_unregistered(op, keys, stack);
+    } else {
+      intercept(info_, keys, *stack);
+    }
+  }
+
+ private:
+  const OperatorInfo& info_;
+};
+
+void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+// `plain.data = evicted` would give a tensor without our hooks a storage without data. PyTorch
+// first asks this operator, on whatever thread, so here the storage leaves the engine.
+bool before_set_data(const at::Tensor& self, const at::Tensor& from) {
+  if (auto* storage = CheckpointStorage::managed(
+          checkpoint_tensor::peek_storage(*from.unsafeGetTensorImpl()))) {
+    const Lock lock;
+    storage->runtime.keep(*storage);
+  }
+  return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
+bool is_composite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
+}
+
+bool has_backend_kernel(const c10::OperatorHandle& op) {
+  constexpr std::array kKeys{DispatchKey::CPU,
+                             DispatchKey::CUDA,
+                             DispatchKey::XPU,
+                             DispatchKey::MPS,
+                             DispatchKey::PrivateUse1,
+                             DispatchKey::Meta,
+                             DispatchKey::CompositeExplicitAutograd,
+                             DispatchKey::CompositeExplicitAutogradNonFunctional};
+  return std::any_of(kKeys.begin(), kKeys.end(),
+                     [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); });
+}
+
+// Guarded by the runtime's lock, and never destroyed.
+class Registry {
+ public:
+  static Registry& instance() {
+    static auto* const registry = new Registry;
+    return *registry;
+  }
+
+  void update(bool thorough) {
+    std::vector<c10::OperatorName> names = std::exchange(without_kernels_, {});
+    for (c10::OperatorName& name : listener_->take()) {
+      // It may have come back with another schema, which is not the one that was promised.
+      entries_.erase(c10::toString(name));
+      names.push_back(std::move(name));
+    }
+    if (thorough) names = dispatcher().getAllOpNames();
+    for (const c10::OperatorName& name : names) {
+      if (const auto op = dispatcher().findSchema(name)) add(*op);
+    }
+  }
+
+  OperatorInfo& info(const c10::OperatorHandle& op) { return *entry(op).info; }
+
+ private:
+  struct Entry {
+    OperatorInfo* info = nullptr;  // Never freed: records and running calls refer to it.
+    std::vector<c10::RegistrationHandleRAII> registrations;
+  };
+
+  static c10::Dispatcher& dispatcher() { return c10::Dispatcher::singleton(); }
+
+  Registry() {
+    auto listener = std::make_unique<Listener>();
+    listener_ = listener.get();
+    permanent_.push_back(dispatcher().addRegistrationListener(std::move(listener)));
+    permanent_.push_back(dispatcher().registerFallback(
+        kDispatchKey, c10::KernelFunction::makeFromBoxedFunction<&intercept_unregistered>(),
+        "torch_dtr"));
+    // Autograd's keys come first, and inference tensors have only their backend's.
+    for (const DispatchKey key :
+         {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::AutogradXPU,
+          DispatchKey::AutogradMPS, DispatchKey::AutogradPrivateUse1, DispatchKey::AutogradMeta,
+          DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::XPU, DispatchKey::MPS,
+          DispatchKey::PrivateUse1, DispatchKey::Meta, kDispatchKey}) {
+      const auto op = dispatcher().findSchemaOrThrow(kSetDataCheck, "");
+      if (op.hasKernelForDispatchKey(key)) continue;
+      permanent_.push_back(register_kernel(
+          op, key, c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(before_set_data))));
+    }
+    keep_composite_for_other_backends(dispatcher().findSchemaOrThrow(kSetDataCheck, ""),
+                                      permanent_);
+  }
+
+  static c10::RegistrationHandleRAII register_kernel(const c10::OperatorHandle& op, DispatchKey key,
+                                                     c10::KernelFunction kernel) {
+    return dispatcher().registerImpl(op.operator_name(), key, std::move(kernel), std::nullopt,
+                                     nullptr, "torch_dtr");
+  }
+
+  // Our key shares its autograd key with sparse and quantized tensors, for which a kernel of ours
+  // on a composite operator would make the dispatcher refuse to choose.
+  static void keep_composite_for_other_backends(const c10::OperatorHandle& op,
+                                                std::vector<c10::RegistrationHandleRAII>& handles) {
+    if (op.hasKernelForDispatchKey(DispatchKey::AutogradOther)) return;
+    handles.push_back(
+        register_kernel(op, DispatchKey::AutogradOther,
+                        c10::KernelFunction::makeFromBoxedFunction<&run_composite>()));
+  }
+
+  Entry& entry(const c10::OperatorHandle& op) {
+    Entry& entry = entries_[c10::toString(op.operator_name())];
+    if (entry.info == nullptr) entry.info = new OperatorInfo(op);
+    return entry;
+  }
+
+  void add(const c10::OperatorHandle& op) {
+    if (op.hasKernelForDispatchKey(kDispatchKey)) return;
+    if (!has_backend_kernel(op)) {
+      // We see the parts of a composite operator. One that has no kernel yet may become composite.
+      const bool builtin = op.operator_name().name.starts_with("aten::");
+      if (!is_composite(op) && !builtin) without_kernels_.push_back(op.operator_name());
+      return;
+    }
+    Entry& added = entry(op);
+    if (is_composite(op)) keep_composite_for_other_backends(op, added.registrations);
+    added.registrations.push_back(register_kernel(
+        op, kDispatchKey,
+        c10::KernelFunction::makeFromBoxedKernel(
+            c10::BoxedKernel::makeFromFunctor(std::make_unique<Overload>(*added.info)))));
+  }
+
+  static constexpr const char* kSetDataCheck = "aten::_has_compatible_shallow_copy_type";
+
+  Listener* listener_ = nullptr;
+  std::vector<c10::RegistrationHandleRAII> permanent_;
+  std::unordered_map<std::string, Entry> entries_;
+  std::vector<c10::OperatorName> without_kernels_;
+};
+
+void intercept_unregistered(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                            torch::jit::Stack* stack) {
+  const OperatorInfo* info = nullptr;
+  {
+    const Lock lock;
+    Registry::instance().update(false);
+    info = &Registry::instance().info(op);
+  }
+  intercept(*info, keys, *stack);
+}
+
+}  // namespace
+
+void register_overloads(bool thorough) {
+  const Lock lock;
+  Registry::instance().update(thorough);
+}
+
+void allow_replay(const std::string& name) {
+  if (quirks_of(name) != kNoQuirk && !name.starts_with("aten::")) {
+    throw std::invalid_argument(name + " communicates or manages memory, and is never replayed");
+  }
+  const Lock lock;
+  Registry::instance().update(false);
+  bool found = false;
+  for (const c10::OperatorName& overload : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op =
+        overload.name == name ? c10::Dispatcher::singleton().findSchema(overload) : std::nullopt;
+    if (!op) continue;
+    Registry::instance().info(*op).trusted = true;
+    found = true;
+  }
+  if (!found) {
+    throw std::invalid_argument("there is no operator '" + name +
+                                "'; define it first, and name it as 'namespace::name'");
+  }
+}
+
+std::string describe_operator(const std::string& name) {
+  const auto dot = name.find('.');
+  const auto op = c10::Dispatcher::singleton().findSchema(
+      {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});
+  if (!op) throw std::invalid_argument("there is no operator '" + name + "'");
+  if (is_composite(*op) && !has_backend_kernel(*op)) return "decomposed";
+  const Lock lock;
+  Registry::instance().update(false);
+  const OperatorInfo& info = Registry::instance().info(*op);
+  if (info.treatment == OperatorInfo::Treatment::kView) return "view";
+  if (info.treatment == OperatorInfo::Treatment::kDecompose) return "decomposed";
+  if (info.has(kKeepsArguments) || info.has(kTakesArguments)) return "resident: shares storages";
+  if (info.has(kNeverReplay)) return "resident: hidden state or resizing";
+  if (!info.trusted) return "resident: custom operator";
+  if (!info.has_plain_arguments) return "resident: opaque argument";
+  if (info.has(kRacyOnThreads)) return "replayed if deterministic";
+  return "replayed";
+}
+
+}  // namespace dtr::overloads

@@ -1,0 +1,19 @@
+// Puts our kernel on every operator, also on those that are defined later.
+#pragma once
+
+#include <string>
+
+namespace dtr::overloads {
+
+// Registers whatever is still missing. It is cheap when nothing is, unless `thorough`, which also
+// looks for backend kernels that have been added to composite operators.
+void register_overloads(bool thorough = false);
+
+// Covers all overloads of "namespace::name". Throws std::invalid_argument if there is none, or if
+// the operator is known not to be replayable.
+void allow_replay(const std::string& name);
+
+// Why the results of "namespace::name.overload" can or cannot be evicted, in a few words.
+std::string describe_operator(const std::string& name);
+
+}  // namespace dtr::overloads

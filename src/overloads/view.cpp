@@ -1,0 +1,43 @@
+#include "overloads/view.h"
+
+#include "checkpoint_tensor/interception.h"
+#include "checkpoint_tensor/runtime.h"
+#include "checkpoint_tensor/write_watch.h"
+
+namespace dtr::overloads {
+
+using checkpoint_tensor::CheckpointTensorImpl;
+
+void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  Arguments tensors(info, std::span(stack).last(info.argument_count));
+  if constexpr (!checkpoint_tensor::kCanWatchWrites) {
+    // Changing a layout in place moves the version, which must then mean that the data is safe.
+    for (const Argument& argument : tensors) {
+      c10::StorageImpl* storage = argument.storage();
+      if (argument.written && storage != nullptr && argument.managed() == nullptr) {
+        checkpoint_tensor::Runtime::before_write({&storage, 1});
+      }
+    }
+  }
+  tensors.mark();
+  {
+    const checkpoint_tensor::KernelScope scope;
+    info.handle.redispatchBoxed(keys, &stack);
+  }
+  wrap_aliases(std::span(stack).last(info.return_count));
+}
+
+void wrap_aliases(std::span<c10::IValue> results) {
+  checkpoint_tensor::for_each_tensor(results, [&](const at::Tensor& result, Place place) {
+    const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
+    if (CheckpointStorage::managed(checkpoint_tensor::peek_storage(impl)) == nullptr ||
+        CheckpointTensorImpl::is(impl) || !is_ordinary(impl)) {
+      return;
+    }
+    checkpoint_tensor::put_tensor(results, place,
+                                  at::Tensor(CheckpointTensorImpl::make(impl, impl.unsafe_storage(),
+                                                                        impl.version_counter())));
+  });
+}
+
+}  // namespace dtr::overloads

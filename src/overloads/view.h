@@ -1,0 +1,14 @@
+#pragma once
+
+#include "overloads/arguments.h"
+
+namespace dtr::overloads {
+
+// Runs an operator that reads no data. Views share their base's storage, so they need no record,
+// and the base may stay evicted.
+void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+
+// Makes each result that shares a checkpoint storage a checkpoint tensor.
+void wrap_aliases(std::span<c10::IValue> results);
+
+}  // namespace dtr::overloads
