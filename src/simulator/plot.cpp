@@ -1,6 +1,7 @@
 #include "simulator/plot.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iomanip>
 #include <utility>
@@ -78,7 +79,7 @@ void Plot::line(std::span<const Point> points, std::string_view style) {
 void Plot::area(std::span<const Point> points, double floor, std::string_view style,
                 std::string_view tooltip) {
   if (points.empty()) return;
-  const Point base[] = {{points.back().x, floor}, {points.front().x, floor}};
+  const auto base = std::to_array<Point>({{points.back().x, floor}, {points.front().x, floor}});
   data_ << "<polygon class='" << style << "' points='";
   write_points(points);
   write_points(base);

@@ -178,16 +178,20 @@ class Report {
     return least;
   }
 
-  // A few bad runs would flatten the rest, so the axis ends at 2 if any run stays below that.
+  // Bad runs would flatten the good ones, so the axis ends at three times the most that a best
+  // policy adds, and at 2 if any run stays below that.
   double highest_plotted_slowdown() const {
     double least = std::numeric_limits<double>::infinity();
-    double most = 1.02;
-    for (const Outcome& outcome : sweep_) {
-      if (!outcome.ok()) continue;
-      least = std::min(least, outcome.slowdown());
-      most = std::max(most, outcome.slowdown());
+    double most = 1;
+    double cap = 1;
+    for (std::size_t i = 0; i < sweep_.size(); ++i) {
+      if (!sweep_[i].ok()) continue;
+      least = std::min(least, sweep_[i].slowdown());
+      most = std::max(most, sweep_[i].slowdown());
+      cap = std::max(cap, 1 + 3 * (least_slowdown(i % budget_count_) - 1));
     }
-    return 1 + ((least < 2 ? std::min(most, 2.0) : most) - 1) * 1.05;
+    if (least < 2) cap = std::min(cap, 2.0);
+    return 1 + std::max(0.02, std::min(most, cap) - 1) * 1.05;
   }
 
   void write_slowdown_plot() {

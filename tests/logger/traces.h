@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -16,8 +17,8 @@ inline logger::Log read_text(const std::string& text) {
 // All that the event's kind gives a meaning, such as "call add 1 2 -> 3:100".
 inline std::string describe(const engine::Event& event, bool with_details = true) {
   using Kind = engine::Event::Kind;
-  constexpr const char* kKinds[] = {"call",      "constant", "release",   "pin",      "keep",
-                                    "hand_over", "evict",    "untracked", "backward", "step"};
+  constexpr std::array kKinds = {"call",      "constant", "release",   "pin",      "keep",
+                                 "hand_over", "evict",    "untracked", "backward", "step"};
   std::ostringstream out;
   const auto write = [&out](const char* label, const auto& items) {
     out << label;

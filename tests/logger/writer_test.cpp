@@ -57,7 +57,7 @@ class RandomTrace {
   }
 
   void fill_call(Event& event) {
-    constexpr std::string_view kNames[] = {"aten::add.Tensor", "", "a \"b\"\\\n\té"};
+    constexpr std::array kNames = {"aten::add.Tensor", "", "a \"b\"\\\n\té"};
     event.call = {kNames[below(3)],
                   random_(),
                   below(3),
