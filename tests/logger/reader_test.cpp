@@ -73,11 +73,11 @@ TEST_CASE("Version 1 reads as specified") {
 }
 
 TEST_CASE("The prototype's PIN and CONSTANTS are read, and keys of version 1 need its header") {
-  const logger::Log log =
-      read_text(records({kConstant, kMemory,
-                         "{'I':'MUTATE','NAME':'f','ARGS':['w'],'MUTATE':[0],'CONSTANTS':[1],'TIME'"
-                         ":1,'IN_PLACE':[8],'UNTRACKED':'?'}",
-                         "{'I':'PIN','NAME':'w'}", kRelease, kRelease}));
+  const std::string mutate =
+      "{'I':'MUTATE','NAME':'f','ARGS':['w'],'MUTATE':[0],'CONSTANTS':[1],'TIME':1,"
+      "'IN_PLACE':[8],'UNTRACKED':'?'}";
+  const logger::Log log = read_text(
+      records({kConstant, kMemory, mutate, "{'I':'PIN','NAME':'w'}", kRelease, kRelease}));
   REQUIRE(describe(log.trace, false) ==
           Lines{"constant 1:8", "call f 1 -> 2:8", "pin 2", "release 2"});
   CHECK(log.trace[1].call.constant_positions == std::vector{1});
