@@ -75,7 +75,7 @@ def main() -> int:
     if options.command == "all":
         names = [name for name, command in COMMANDS.items() if command.in_all]
         calls = ([sys.executable, "-m", "benchmarks", name, *sys.argv[2:]] for name in names)
-        return int(any([subprocess.call(call) for call in calls]))
+        return max(int(subprocess.call(call) != 0) for call in calls)
 
     command = COMMANDS[options.command]
     restart_with(command.malloc or KEEP_MEMORY)

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from pathlib import Path
 
-
 from benchmarks.measure import (
     Samples,
     budgeted,

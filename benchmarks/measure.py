@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch_dtr as dtr
 from tqdm import tqdm
 
 import models
+import torch_dtr as dtr
 from models.workload import digest
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each start and stop.

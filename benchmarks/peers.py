@@ -42,7 +42,9 @@ def checkpoints(options: Namespace) -> Report:
         peers = _checkpointing_peers(training, report)
         methods = {"plain": plain}
         for label, (method, peak) in peers.items():
-            methods |= {label: method, f"dtr at {label}": budgeted(peak)}
+            # Where even every block is not enough for half the growth, we still have to reach it.
+            limit = min(peak, training.limit_at(0.5)) if label == _ENOUGH else peak
+            methods |= {label: method, f"dtr at {label}": budgeted(limit)}
         runs = training.interleave(methods, options.repeats)
         baseline = runs["plain"]
         report.add(**_row(training, "plain", training.plain_peak, baseline, baseline))
@@ -64,14 +66,12 @@ def checkpoints(options: Namespace) -> Report:
 
 def _checkpointing_peers(training: Training, report: Report) -> dict[str, tuple[Method, int]]:
     """Each kind of checkpointing with its peak. One that cannot run gets a row that says why."""
-    peers = {}
     half, blocks = training.limit_at(0.5), len(training.workload.blocks)
-    enough = bisect_left(range(blocks + 1), True, key=lambda k: training.checkpoint_peak(k) <= half)
-    if enough <= blocks:
-        peers[_ENOUGH] = training.checkpointing(enough), training.checkpoint_peak(enough)
-    else:
-        report.add(model=training.name, method=_ENOUGH, note="cannot reach half the growth")
-    peers[_EVERY] = training.checkpointing(), training.checkpoint_peak()
+    enough = bisect_left(range(blocks), True, key=lambda k: training.checkpoint_peak(k) <= half)
+    peers = {
+        label: (training.checkpointing(count), training.checkpoint_peak(count))
+        for label, count in [(_ENOUGH, enough), (_EVERY, blocks)]
+    }
     selective = training.checkpointing(
         context_fn=partial(create_selective_checkpoint_contexts, _COSTLY_OPERATORS)
     )

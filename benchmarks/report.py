@@ -18,7 +18,7 @@ _FORMATS = {
     "_seconds": lambda value: f"{value:.3f} s",
     "_us": lambda value: f"{value:.2f} µs",
     "_share": lambda value: f"{value:.1%}",
-    "_ratio": lambda value: f"{value:.3f}×",
+    "_ratio": lambda value: f"{value:.3f}x",
 }
 
 

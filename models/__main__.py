@@ -3,10 +3,10 @@
 import argparse
 import sys
 import time
-
-import torch_dtr as dtr
+from functools import partial
 
 import models
+import torch_dtr as dtr
 
 
 def main() -> None:
@@ -22,15 +22,15 @@ def main() -> None:
     if options.steps < 1:
         parser.error("--steps must be at least 1")
 
-    workload = models.build(options.name, options.size, options.device)
     try:
+        budget = partial(dtr.budget, options.budget, device=options.device, policy=options.policy)
+        budget()  # Refuses bad options before the model is built.
+        workload = models.build(options.name, options.size, options.device)
         for step in range(1, options.steps + 1):
             batch = workload.batch(step)
             log = options.log if step == options.steps else None
             start = time.perf_counter()
-            with dtr.budget(
-                options.budget, device=options.device, policy=options.policy, log=log
-            ) as run:
+            with budget(log=log) as run:
                 loss = workload.step(batch).item()
             print(f"step {step}: loss {loss:.4f}, {time.perf_counter() - start:.2f} s")
     except (ValueError, OSError, dtr.BudgetExceeded) as error:

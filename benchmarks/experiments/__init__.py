@@ -1,1 +1,1 @@
-"""Models × budgets × policies in worker processes. See docs/experiments.md."""
+"""A grid of models, budgets and policies in worker processes. See docs/experiments.md."""

@@ -1,4 +1,4 @@
-"""Trains models × budgets × policies in worker processes, and writes a CSV file and a plot.
+"""Trains a grid of models, budgets and policies in worker processes; writes CSV and a plot.
 
 Run the same command again to go on after an interruption: finished cells are kept.
 """
@@ -48,7 +48,7 @@ def _run(cells: list[Cell], results: Results, options: argparse.Namespace) -> No
         def keep(cell: Cell, result: Row | Failure) -> None:
             row = vars(result) if isinstance(result, Failure) else result
             results.add(cell, row)
-            outcome = row.get("detail") or f"{row['slowdown']:.2f}×"
+            outcome = row.get("detail") or f"{row['slowdown']:.2f}x"
             progress.write(f"{cell.model} {cell.budget} {cell.policy}: {row['status']}, {outcome}")
             progress.update()
 
@@ -68,7 +68,8 @@ def main() -> int:
         options.models, [options.size], options.budgets, options.policies, [options.repeats]
     )
     cells = list(dict.fromkeys(map(Cell._make, grid)))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # A background job inherits an ignored SIGINT.
+        signal.signal(number, signal.default_int_handler)
     try:
         for budget, policy in product(options.budgets, options.policies):
             validate(budget, policy)

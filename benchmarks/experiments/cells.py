@@ -4,7 +4,6 @@ import re
 import statistics
 from typing import NamedTuple
 
-
 from benchmarks.measure import budgeted, plain, training_of
 from benchmarks.report import Row
 
@@ -21,8 +20,7 @@ class Cell(NamedTuple):
 
 def validate(budget: str, policy: str) -> None:
     """Raises ValueError unless a cell could use this budget and policy."""
-    with budgeted(None if _PERCENTAGE.fullmatch(budget) else budget, policy=policy)():
-        pass
+    budgeted(None if _PERCENTAGE.fullmatch(budget) else budget, policy=policy)()
 
 
 def measure(cell: Cell) -> Row:
