@@ -111,7 +111,8 @@ void Engine::release(Value& value) {
   const ValueId id = value.id;
   const bool traced = !value.external;
   mark_dead(value);
-  const bool in_use = value.locks > 0 || value.pending > 0;
+  const bool in_use =
+      value.locks > 0 || value.pending > 0 || (value.demand > 0 && policy_->keeps_sources());
   if (value.resident && value.producer != nullptr && !in_use && !policy_->keeps(value)) free(value);
   collect(value);
   drain_garbage();

@@ -59,7 +59,8 @@ class Engine {
 
   Value& add_constant(Bytes bytes, std::unique_ptr<Payload> payload);
   Value& add_external(std::unique_ptr<Payload> payload);
-  // Frees the buffer at once, unless the value is a constant that an operator still reads.
+  // Frees the buffer at once, unless the value is a constant that an operator still reads, or the
+  // policy holds it for a replay to come. Then it stays evictable.
   void release(Value& value);
   void pin(Value& value);
   // Makes the value resident, then external: its history is dropped, and the driver holds the

@@ -56,6 +56,18 @@ TEST_CASE("an evicted descendant counts, except for dtr-local and msps") {
   CHECK(source->resident == (policy != "dtr-local" && policy != "msps"));
 }
 
+TEST_CASE("under pressure, online holds a released value while an evicted one needs it") {
+  CheckedDriver driver("online", 12);
+  Value* source = driver.compute({}, 1, 1000);
+  Value* large = driver.compute({source}, 10, 1);
+  driver.engine().release(*driver.compute({}, 10, 1));
+  REQUIRE_FALSE(large->resident);
+  driver.engine().release(*source);
+  driver.read({large});
+  CHECK(driver.engine().counters().recompute_cost == 1);
+  CHECK(driver.engine().resident_bytes() == 10);
+}
+
 TEST_CASE("every policy is deterministic, and idle without pressure") {
   const PolicyEntry policy = GENERATE(from_range(policies().begin(), policies().end()));
   CAPTURE(policy.name);

@@ -3,8 +3,8 @@
 namespace dtr::engine {
 namespace {
 
-constexpr double kSharedCost = 0.1;
-constexpr double kPendingPenalty = 4;
+constexpr double kLeastShare = 0.1;
+// In each direction. It keeps the time for a victim independent of the step's length.
 constexpr int kMaxWalk = 256;
 
 // Dividing the square by the staleness ranks as dividing by the staleness's root does.
@@ -15,10 +15,15 @@ double square(double x) { return x * x; }
 double OnlinePolicy::bound(const Value& value) { return square(cost_per_byte(value, 0)); }
 
 double OnlinePolicy::weight(const Value& value) {
-  double cost = 0;
+  Nanos own_cost = 0;
+  Nanos shared_cost = 0;
+  Bytes returning = 0;
   int steps = 0;
   const auto add = [&](const Operator& op) {
-    cost += static_cast<double>(op.cost) * (op.wanted_outputs > 0 ? kSharedCost : 1);
+    (op.wanted_outputs > 0 ? shared_cost : own_cost) += op.cost;
+    for (const Operator::Output& output : op.outputs) {
+      if (Neighborhood::is_evicted(output) && output.value->live) returning += output.bytes;
+    }
     return ++steps < kMaxWalk;
   };
   neighborhood_.ancestors(engine(), value, add);
@@ -27,7 +32,10 @@ double OnlinePolicy::weight(const Value& value) {
     neighborhood_.dependents(
         engine(), value, [](const Operator& op) { return op.wanted_outputs > 0; }, add);
   }
-  return square(cost_per_byte(value, cost) * (value.pending > 0 ? kPendingPenalty : 1));
+  const double share =
+      kLeastShare + static_cast<double>(returning) / static_cast<double>(engine().resident_bytes());
+  return square(cost_per_byte(
+      value, static_cast<double>(own_cost) + share * static_cast<double>(shared_cost)));
 }
 
 std::unique_ptr<Policy> make_online() { return std::make_unique<OnlinePolicy>(); }

@@ -6,11 +6,13 @@
 namespace dtr::engine {
 
 // Evicts the lowest added cost / (bytes * sqrt(staleness)). The added cost counts in full the
-// operators that would have to run only for this value. Those that are to run anyway count a
-// little, because long runs of evicted values do not fit in memory when they return.
+// operators that would have to run only for this value. Those around it that are to run anyway
+// count by the share of memory that their results will take, as what does not fit runs twice.
 class OnlinePolicy : public RankedPolicy {
  public:
   OnlinePolicy() : RankedPolicy(Score::kWeightPerStaleness) {}
+
+  bool keeps_sources() const override { return active(); }
 
  private:
   double bound(const Value& value) override;

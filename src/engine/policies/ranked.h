@@ -26,6 +26,9 @@ class RankedPolicy : public Policy {
   enum class Score : std::uint8_t { kWeight, kWeightPerStaleness };
   explicit RankedPolicy(Score score) : ages_(score == Score::kWeightPerStaleness) {}
 
+  // Whether this step has needed a victim.
+  bool active() const { return active_; }
+
   // Takes constant time, and is at most the weight.
   virtual double bound(const Value& value) { return cost_per_byte(value, 0); }
   virtual double weight(const Value& value) { return bound(value); }
