@@ -92,7 +92,8 @@ TEST_CASE("in a real run, plan takes over after one step and auto after two") {
   CHECK(plan[1] < online);
   CHECK(plan == Costs{online, plan[1], plan[1]});
   const Costs automatic = step_costs("auto", {{}, {}, {}});
-  CHECK(automatic == Costs{online, online, plan[1]});
+  CHECK(automatic[2] < online);
+  CHECK(automatic == Costs{online, online, automatic[2]});
 }
 
 TEST_CASE("auto does not plan steps that are too quick to repay it") {

@@ -12,9 +12,11 @@ constexpr std::size_t kMaxSteps = 8;
 constexpr Bytes kMemoryParts = 128;
 // Costs have drifted once they differ by this part in all.
 constexpr Nanos kCostParts = 8;
-// The parts of a step's recomputation that a first plan, and a better one, are expected to save.
-constexpr Nanos kFirstPlanParts = 4;
-constexpr Nanos kBetterPlanParts = 16;
+// The part of a step's recomputation that planning is expected to save: over online, over a plan
+// for costs or memory that have drifted, and over a quick plan.
+constexpr Nanos kFirstPlanParts = 8;
+constexpr Nanos kFreshPlanParts = 32;
+constexpr Nanos kFullPlanParts = 128;
 
 bool is_close(Bytes a, Bytes b, Bytes limit) { return std::abs(a - b) <= limit / kMemoryParts; }
 
@@ -80,13 +82,15 @@ void KnownSteps::learn(const Step& step, const Outcome& outcome) {
   if (!outcome.began_with_plan) known.online_cost = cost;
   const bool followed = known.plan && outcome.completed_plan == known.id;
   const Nanos overrun = followed ? cost - known.plan->cost : 0;
-  if (!known.effort || overrun > cost / kBetterPlanParts || !has_same_costs(known.step, step)) {
+  if (!known.effort || overrun > cost / kFreshPlanParts || !has_same_costs(known.step, step)) {
     known.step = step;
     known.effort.reset();
   }
-  if (known.effort == Effort::kFull) return;
-  const bool is_first = !known.plan && !known.effort;
-  known.credit += is_first ? cost / kFirstPlanParts : std::max(overrun, cost / kBetterPlanParts);
+  if (known.effort == Effort::kQuick) {
+    known.credit += cost / kFullPlanParts;
+  } else if (!known.effort) {
+    known.credit += known.plan ? std::max(overrun, cost / kFreshPlanParts) : cost / kFirstPlanParts;
+  }
 }
 
 KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes limit) {
@@ -124,7 +128,7 @@ bool KnownSteps::should_plan(const KnownStep& known) const {
 
 void KnownSteps::plan(KnownStep& known) const {
   known.effort = next_effort(known);
-  known.credit = std::max<Nanos>(known.credit - planning_time(known.step, *known.effort), 0);
+  known.credit = 0;
   known.plan = make_plan(known.step, known.limit, *known.effort);
   if (known.plan && known.plan->cost >= known.online_cost) known.plan.reset();
 }
@@ -135,9 +139,7 @@ KnownStep& KnownSteps::add(const Step& step) {
 }
 
 Effort KnownSteps::next_effort(const KnownStep& known) const {
-  const bool full =
-      !thrifty_ || known.effort || known.credit >= planning_time(known.step, Effort::kFull);
-  return full ? Effort::kFull : Effort::kQuick;
+  return thrifty_ && !known.effort ? Effort::kQuick : Effort::kFull;
 }
 
 }  // namespace dtr::engine::planner

@@ -17,7 +17,7 @@ struct KnownStep {
   // All below holds for this limit.
   Bytes limit = 0;
   Nanos online_cost = kForever;  // The recomputation when it last ran without a plan.
-  Nanos credit = 0;              // What planning would have saved so far, less what it took.
+  Nanos credit = 0;              // What the next attempt would have saved since the last.
   std::optional<Effort> effort;  // Of the last attempt, unless the step has drifted since.
   std::optional<Plan> plan;
 };

@@ -7,14 +7,14 @@
 namespace dtr::engine::planner {
 namespace {
 
-constexpr Nanos kTimePerWork = 5;
+constexpr Nanos kTimePerWork = 4;
 constexpr int kMaxStarts = 12;
 constexpr int kMaxFruitlessRounds = 256;
 
 std::int64_t work_for(const Step& step, Effort effort) {
   const std::int64_t moments = step.size();
   const std::int64_t full = std::min(60'000 * moments, 16'000'000 + 4'000 * moments);
-  return effort == Effort::kFull ? full : std::min(5'000 * moments, full);
+  return effort == Effort::kFull ? full : std::min(2'500 * moments, full);
 }
 
 Plan to_plan(const Schedule& schedule) {
@@ -112,8 +112,7 @@ std::optional<Plan> make_plan(const Step& step, Bytes limit, Effort effort) {
   Schedule schedule(step);
   Search search(schedule);
   const std::int64_t work = work_for(step, effort);
-  const std::int64_t most = effort == Effort::kFull ? 4 * work : work;
-  if (!find_start(schedule, search, limit, work / 3, most)) return std::nullopt;
+  if (!find_start(schedule, search, limit, work / 3, 4 * work)) return std::nullopt;
   improve(schedule, search, limit, work);
   return to_plan(schedule);
 }

@@ -23,7 +23,7 @@ enum class Effort : std::uint8_t { kQuick, kFull };
 // Deterministic. Nothing if it finds no schedule within the limit.
 std::optional<Plan> make_plan(const Step& step, Bytes limit, Effort effort);
 
-// About how long make_plan takes. A full effort takes up to four times that if nothing fits sooner.
+// About how long make_plan takes; up to four times that at limits where little fits.
 Nanos planning_time(const Step& step, Effort effort);
 
 }  // namespace dtr::engine::planner

@@ -89,7 +89,7 @@ void RankedPolicy::insert(Value& value, double weight) {
   std::vector<Entry>& heap = heaps_[weight_class];
   heap.emplace_back();
   sift(heap, heap.size() - 1,
-       {ages_ ? static_cast<double>(value.last_use) : weight, weight, &value});
+       {ages_ ? static_cast<double>(value.last_use) : weight, weight, &value, value.slot});
 }
 
 void RankedPolicy::erase(const Value& value) {
@@ -108,7 +108,7 @@ void RankedPolicy::sift(std::vector<Entry>& heap, std::size_t index, const Entry
   };
   const auto fill_hole = [&](const Entry& filler, std::size_t next_hole) {
     heap[index] = filler;
-    places_[*filler.value].index = index;
+    places_.at_slot(filler.slot).index = index;
     index = next_hole;
   };
   while (index > 0 && precedes(entry, heap[(index - 1) / 2])) {

@@ -46,6 +46,7 @@ class RankedPolicy : public Policy {
     double order;
     double weight;
     Value* value;
+    std::uint32_t slot;
   };
   struct Place {
     int weight_class = 0;

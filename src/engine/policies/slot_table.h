@@ -14,6 +14,8 @@ class SlotTable {
     if (value.slot >= records_.size()) records_.resize(2 * std::size_t{value.slot} + 1);
     return records_[value.slot];
   }
+  // REQUIRES: the slot's record was written before. Spares a visit to the value.
+  Record& at_slot(std::uint32_t slot) { return records_[slot]; }
   Record get(const Value& value) const {
     return value.slot < records_.size() ? records_[value.slot] : Record{};
   }
