@@ -6,7 +6,8 @@
 namespace dtr::engine {
 
 bool Engine::make_room(Bytes bytes) {
-  while (backend_.bytes_in_use() > limit_ - bytes) {
+  // In this form nothing overflows, even for kNoLimit and a huge or negative request.
+  while (backend_.bytes_in_use() - limit_ > -bytes) {
     if (!evict_one()) return false;
   }
   return true;

@@ -25,6 +25,15 @@ TEST_CASE("a simulation counts workspaces and untracked memory") {
   CHECK(tight.recomputed_ops == 1);
 }
 
+TEST_CASE("an untracked peak below the last level needs no room") {
+  TraceBuilder builder;
+  builder.add(Kind::kUntracked, 0, 100);
+  builder.add(Kind::kUntracked, 0, 50);
+  builder.trace.back().peaks = {80};
+  CHECK(simulate(builder.trace, {}).status == Status::kOk);
+  CHECK(simulate(builder.trace, {.limit = 100}).status == Status::kOk);
+}
+
 TEST_CASE("a simulated replay needs its scratch too") {
   TraceBuilder builder;
   const ValueId value = builder.call({}, 10, 1);
