@@ -30,9 +30,12 @@ Table make_table() {
   add(kTakesArguments, {"_lazy_clone", "_cudnn_rnn_flatten_weight", "_resize_output"});
   add(kNeverReplay, {"resize", "resize_as", "_cudnn_rnn", "miopen_rnn", "_lstm_mps", "_pin_memory",
                      "_copy_from", "_copy_from_and_resize", "from_file"});
+  // In torch 2.11 its default driver starts from uninitialized pivots, which changes the rounding.
+  add(kNeverReplay, {"linalg_lstsq"});
   add(kRacyOnThreads | kRacyOnAccelerator,
       {"index_put", "_index_put_impl", "_unsafe_index_put", "put", "index_copy", "max_unpool2d",
        "max_unpool3d", "_unsafe_masked_index_put_accumulate"});
+  add(kRacyOnThreads | kAlwaysRacyOnAccelerator, {"as_strided_scatter"});
   add(kRacyOnAccelerator, {"scatter", "scatter_add", "scatter_reduce", "index_add", "cumsum"});
   add(kAlwaysRacyOnAccelerator,
       {"index_reduce", "histc", "bincount", "median", "nanmedian", "kthvalue", "nll_loss2d_forward",

@@ -27,7 +27,7 @@ enum Quirk : std::uint16_t {
   // May give other bits on each run, there, unless deterministic algorithms are switched on.
   kRacyOnAccelerator = 1 << 8,
   kRacyOnThreads = 1 << 9,
-  // Has no deterministic form on an accelerator.
+  // Has no deterministic form on an accelerator; with kRacyOnThreads, none on several threads.
   kAlwaysRacyOnAccelerator = 1 << 10,
   // cuDNN may pick another algorithm on another thread, or one with atomics.
   kConvolution = 1 << 11,

@@ -3,7 +3,9 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include "checkpoint_tensor/stack.h"
 #include "engine/trace.h"
+#include "overloads/arguments.h"
 
 namespace dtr::overloads {
 namespace {
@@ -52,6 +54,32 @@ bool is_set(int position, std::span<const c10::IValue> arguments) {
          arguments[position].toBool();
 }
 
+// Whether two elements may share an address, as those of unfold's windows do.
+bool may_overlap_itself(const c10::TensorImpl& impl) {
+  if (!is_ordinary(impl) || impl.is_contiguous()) return false;
+  c10::SmallVector<std::pair<std::int64_t, std::int64_t>, 6> dimensions;
+  for (std::int64_t d = 0; d < impl.dim(); ++d) {
+    if (impl.size(d) > 1) dimensions.emplace_back(impl.stride(d), impl.size(d));
+  }
+  std::sort(dimensions.begin(), dimensions.end());
+  std::int64_t reach = 0;
+  for (const auto& [stride, size] : dimensions) {
+    if (stride <= reach) return true;
+    reach += stride * (size - 1);
+  }
+  return false;
+}
+
+// PyTorch refuses only the plainest such writes. In the others the last thread to arrive wins.
+bool writes_an_address_twice(const OperatorInfo& info, std::span<const c10::IValue> arguments) {
+  bool found = false;
+  checkpoint_tensor::for_each_tensor(arguments, [&](const at::Tensor& tensor, auto place) {
+    found = found || (info.declared_writes[place.argument] &&
+                      may_overlap_itself(*tensor.unsafeGetTensorImpl()));
+  });
+  return found;
+}
+
 }  // namespace
 
 OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
@@ -62,6 +90,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
       arithmetic(arithmetic_of(op.operator_name().name)),
       is_backward(name.find("_backward") != std::string_view::npos),
       is_builtin(name.starts_with("aten::")),
+      is_mutable(op.schema().is_mutable()),
       argument_count(op.schema().arguments().size()),
       return_count(op.schema().returns().size()),
       trusted(is_builtin),
@@ -116,11 +145,16 @@ bool OperatorInfo::draws_random_numbers(std::span<const c10::IValue> arguments) 
 }
 
 bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> arguments) const {
-  if (quirks < kRacyOnAccelerator || on.is_meta()) return true;
+  if (on.is_meta()) return true;
+  const auto is_serial = [&] { return on.is_cpu() && at::get_num_threads() == 1; };
+  if (is_mutable && writes_an_address_twice(*this, arguments)) return is_serial();
+  if (quirks < kRacyOnAccelerator) return true;
   const at::Context& context = at::globalContext();
   const bool deterministic =
       context.deterministicAlgorithms() && !context.deterministicAlgorithmsWarnOnly();
-  if (on.is_cpu()) return !has(kRacyOnThreads) || deterministic || at::get_num_threads() == 1;
+  if (on.is_cpu()) {
+    return !has(kRacyOnThreads) || is_serial() || (deterministic && !has(kAlwaysRacyOnAccelerator));
+  }
   if (has(kConvolution)) {
     const bool has_atomics =
         is_set(transposed, arguments) || name.find("transpose") != std::string_view::npos;

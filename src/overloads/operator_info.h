@@ -31,6 +31,7 @@ struct OperatorInfo {
   Arithmetic arithmetic = Arithmetic::kLittle;
   bool is_backward;
   bool is_builtin;
+  bool is_mutable;
   std::size_t argument_count;
   std::size_t return_count;
   // Whether it returns a tensor that is none of its arguments.
