@@ -27,7 +27,7 @@ class Command:
 
 COMMANDS = {
     "exact": Command(correctness.exact, BENCHMARKS, 4),
-    "resident": Command(correctness.resident, BENCHMARKS, 1, malloc=RETURN_MEMORY),
+    "resident": Command(correctness.resident, BENCHMARKS, 3, malloc=RETURN_MEMORY),
     "flat": Command(correctness.flat, ("llama", "treelstm"), 1000, "tiny", RETURN_MEMORY),
     "unreached": Command(overhead.unreached, LARGE_MODELS, 15),
     "operators": Command(overhead.operators, (), 100),

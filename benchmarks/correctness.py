@@ -1,5 +1,6 @@
 """The first two promises on the benchmark models: the same bits, and a limit that holds."""
 
+import ctypes
 from argparse import Namespace
 from pathlib import Path
 
@@ -69,10 +70,10 @@ def resident(options: Namespace) -> Report:
         for label, method, expected in cases:
             training.run(method)  # Libraries allocate their own buffers on first use.
             training.prepare()
-            before = process_bytes("VmRSS")
+            before = _resident_bytes()
             Path("/proc/self/clear_refs").write_text("5")
             samples = Samples()
-            for _ in range(options.repeats):
+            for _ in range(options.repeats if label.startswith("dtr") else 1):
                 training.run(method, samples)
             peak = training.resting + process_bytes("VmHWM") - before
             report.add(
@@ -102,12 +103,12 @@ def flat(options: Namespace) -> Report:
             with outer():
                 for step in progress(range(options.repeats), training.name):
                     if step == options.repeats // 10:
-                        tensors, process = training.resting_bytes(), process_bytes("VmRSS")
+                        tensors, process = training.resting_bytes(), _resident_bytes()
                     training.next_round()
                     with inner():
                         training.step()
                 tensor_growth = training.resting_bytes() - tensors
-                process_growth = process_bytes("VmRSS") - process
+                process_growth = _resident_bytes() - process
             report.add(
                 model=training.name,
                 scopes=label,
@@ -121,3 +122,8 @@ def flat(options: Namespace) -> Report:
                 f"{case}: resident bytes gained", process_growth, _FLAT_TOLERANCE_BYTES, ","
             )
     return report
+
+
+def _resident_bytes() -> int:
+    ctypes.CDLL(None).malloc_trim(0)  # Or growth could hide in free pages that malloc still holds.
+    return process_bytes("VmRSS")

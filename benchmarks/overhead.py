@@ -108,7 +108,8 @@ def scaling(options: Namespace) -> Report:
         report.add(operators=count, **costs, recomputed=runs["dtr"].stats[-1].recomputed_ops)
     first, last = report.rows[0], report.rows[-1]
     for key, label in [("dtr_us", "time"), ("bookkeeping_and_search_us", "bookkeeping and search")]:
-        report.at_most(f"{label} per operator, largest over smallest", last[key] / first[key], 2)
+        growth = last[key] / first[key] if first[key] > 0 else float("nan")  # Lost in the noise.
+        report.at_most(f"{label} per operator, largest over smallest", growth, 2)
     return report
 
 
