@@ -14,6 +14,7 @@ void Recorder::start(std::span<Value* const> values, Bytes untracked) {
   recording_ = values.size() < kMaxIds;
   step_.moments.clear();
   step_.inputs.clear();
+  step_.outputs.clear();
   step_.items.clear();
   step_.reads_older_values = false;
   items_by_id_.clear();
@@ -95,15 +96,15 @@ void Recorder::add_moment(std::uint64_t signature, std::span<const ValueId> inpu
       step_.reads_older_values |= older->evictable;
     }
   }
-  const auto items = static_cast<Index>(step_.items.size());
+  const auto outputs = static_cast<Index>(step_.outputs.size());
   step_.moments.push_back({.signature = signature,
                            .hash = hash_,
                            .fixed = untracked_,
                            .fixed_peak = std::max(untracked_peak_, untracked_),
                            .first_input = first_input,
                            .end_input = static_cast<Index>(step_.inputs.size()),
-                           .first_output = items,
-                           .end_output = items});
+                           .first_output = outputs,
+                           .end_output = outputs});
   untracked_peak_ = 0;
   if (step_.size() > kMaxMoments || step_.inputs.size() > kMaxIds) recording_ = false;
 }
@@ -128,12 +129,13 @@ void Recorder::add_call(const Event& event) {
       }
     }
     mix(result.bytes + result.overwrites);
+    step_.outputs.push_back(static_cast<Index>(step_.items.size()));
     add_item(result.id, item);
   }
   if (!event.call.allocations.empty()) {
     moment.allocates = std::max(moment.allocates, event.call.allocations.back());
   }
-  moment.end_output = static_cast<Index>(step_.items.size());
+  moment.end_output = static_cast<Index>(step_.outputs.size());
   moment.hash = hash_;
 }
 

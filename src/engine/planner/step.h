@@ -2,7 +2,6 @@
 #pragma once
 
 #include <limits>
-#include <ranges>
 #include <span>
 #include <vector>
 
@@ -23,7 +22,7 @@ struct Moment {
   Bytes fixed_peak = 0;  // The most of that since the previous moment.
   Bytes allocates = 0;
   Bytes replay_scratch = 0;
-  // Its ranges in Step::inputs and Step::items.
+  // Its ranges in Step::inputs and Step::outputs.
   Index first_input = 0;
   Index end_input = 0;
   Index first_output = 0;
@@ -48,6 +47,7 @@ struct Item {
 struct Step {
   std::vector<Moment> moments;  // The last stands for the step's end.
   std::vector<Index> inputs;    // Items, none twice in one moment.
+  std::vector<Index> outputs;
   std::vector<Item> items;
   // Whether it reads values of earlier steps. If so, it is taken to leave its own for the next.
   bool reads_older_values = false;
@@ -58,8 +58,9 @@ struct Step {
     const Moment& m = moments[moment];
     return {inputs.begin() + m.first_input, inputs.begin() + m.end_input};
   }
-  auto outputs_of(Index moment) const {
-    return std::views::iota(moments[moment].first_output, moments[moment].end_output);
+  std::span<const Index> outputs_of(Index moment) const {
+    const Moment& m = moments[moment];
+    return {outputs.begin() + m.first_output, outputs.begin() + m.end_output};
   }
 };
 
