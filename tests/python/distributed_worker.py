@@ -1,0 +1,125 @@
+"""One rank of test_distributed.py's jobs. It writes what it saw to FOLDER/MODE.RANK.json."""
+
+import datetime
+import gc
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from limited_training import fingerprint, model_state, plain_growth, run_limited, run_plain
+from torch.distributed import _functional_collectives as functional
+
+import torch_dtr as dtr
+from examples.data_parallel import WIDTH, make_model, train
+from torch_dtr.testing import evict_everything
+
+CPU = torch.device("cpu")
+RANK = int(os.environ["RANK"])
+
+
+def collectives_so_far():
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+def counting_collectives(function, *arguments, **options):
+    before = collectives_so_far()
+    return function(*arguments, **options), collectives_so_far() - before
+
+
+def data_parallel(fsdp):
+    def prepare():
+        model = make_model(CPU, fsdp)
+        return lambda: [*train(model, CPU, steps=3), *model_state(model)]
+
+    return prepare
+
+
+def compare_training(prepare, log):
+    """The ranks' limits differ, so they recompute different things at different times."""
+    plain = counting_collectives(run_plain, prepare)
+    room = int(plain_growth(prepare) * (0.45, 0.7)[RANK])
+    (bits, stats, _), collectives = counting_collectives(
+        run_limited, prepare, room, strict=True, log=log
+    )
+    return {
+        "plain": plain,
+        "limited": (bits, collectives),
+        "recomputed_ops": stats.recomputed_ops,
+        "limit": stats.limit_bytes,
+        "peak": stats.peak_bytes,
+    }
+
+
+def bytes_held_by_fsdp(**options):
+    """What a step holds after its forward pass, and when backward has come back to its input."""
+    model = make_model(CPU, fsdp=True)
+    inputs = torch.randn(16, 16, WIDTH, requires_grad=True)
+    gc.collect()
+    before, held = dtr.memory_allocated(CPU), []
+
+    def measure(*_):
+        held.append(dtr.memory_allocated(CPU) - before)
+
+    inputs.register_hook(measure)
+    with dtr.budget(None, device=CPU, **options):
+        loss = model(inputs).sum()
+        measure()
+        loss.backward()
+    return held
+
+
+def copies_of_gathered_weights():
+    """As shares of the unsharded weights."""
+    weights = sum(p.numel() * p.itemsize for p in make_model(CPU, fsdp=True).parameters())
+    tracked, plain = bytes_held_by_fsdp(), bytes_held_by_fsdp(min_bytes=2**40)
+    return [(ours - theirs) / weights for ours, theirs in zip(tracked, plain, strict=True)]
+
+
+def communicate_between_operators():
+    torch.manual_seed(RANK)
+    x = torch.randn(64, 64).sin()
+    results = [x.exp()]  # Read before the collective overwrites its input.
+    dist.all_reduce(x, async_op=True).wait()
+    results.append(x.cos())
+    gathered = [x.tan(), x.tanh()]
+    dist.all_gather(gathered, results[0])
+    results += [part.sqrt() for part in gathered]
+    results.append(functional.all_reduce(x.sigmoid() + RANK, "sum", dist.group.WORLD).log())
+    message = results[0] * 2
+    (dist.send if RANK == 0 else dist.recv)(message, 1 - RANK)
+    return fingerprint([*results, message.neg()])
+
+
+def compare_collectives():
+    plain = counting_collectives(communicate_between_operators)
+    with evict_everything(device=CPU) as run:
+        limited = counting_collectives(communicate_between_operators)
+    return {"plain": plain, "limited": limited, "recomputed_ops": run.stats.recomputed_ops}
+
+
+def main(mode, folder):
+    dist.init_process_group(
+        "gloo",
+        (folder / f"{mode}.store").as_uri(),
+        datetime.timedelta(seconds=120),
+        rank=RANK,
+        world_size=2,
+    )
+    if mode == "unedited":
+        report = run_plain(data_parallel(fsdp=False))
+    else:
+        report = {
+            "ddp": compare_training(data_parallel(fsdp=False), folder / "ddp.{rank}.log"),
+            "fsdp": compare_training(data_parallel(fsdp=True), folder / "fsdp.{rank}.log"),
+            "collectives": compare_collectives(),
+            "copies": copies_of_gathered_weights(),
+        }
+    (folder / f"{mode}.{RANK}.json").write_text(json.dumps(report))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
