@@ -7,6 +7,7 @@
 // else is left. A replay that finds an input gone locks all of them and schedules the ancestors
 // again, so every restore ends.
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "engine/engine.h"
@@ -15,7 +16,7 @@ namespace dtr::engine {
 
 void Engine::restore(Value& value) {
   if (value.resident) return;
-  Value* const values[] = {&value};
+  const std::array values{&value};
   lock_and_restore(values);
   abandon_call(values);
 }

@@ -23,7 +23,7 @@ planner::Step record(const Trace& trace) {
 }
 
 // The recomputation in each step, with the policy acting as it does in a real run.
-Costs step_costs(std::string_view policy, const std::vector<StepShape>& steps) {
+Costs trace_costs(std::string_view policy, const Trace& trace) {
   struct Meter final : Probe, Observer {
     void on_event(const Event& event) override {
       if (event.kind == Kind::kStep) costs.push_back(0);
@@ -35,10 +35,14 @@ Costs step_costs(std::string_view policy, const std::vector<StepShape>& steps) {
     Costs costs;
   } meter;
   const SimulationResult result = simulate(
-      training_trace(steps),
+      trace,
       {.limit = kLimit, .policy = policy, .probe = &meter, .observer = &meter, .foresight = false});
   REQUIRE(result.status == Status::kOk);
   return meter.costs;
+}
+
+Costs step_costs(std::string_view policy, const std::vector<StepShape>& steps) {
+  return trace_costs(policy, training_trace(steps));
 }
 
 Nanos online_cost(const StepShape& step) { return step_costs("online", {step}).front(); }
@@ -120,6 +124,16 @@ TEST_CASE("auto acts as online in a step that it has not seen") {
 TEST_CASE("a plan is given up where the step turns out longer or shorter") {
   const StepShape other{.blocks = GENERATE(8, 20)};
   CHECK(step_costs("auto", {{}, {}, {}, other})[3] < online_cost(other) * 3 / 2);
+}
+
+TEST_CASE("a plan replays nothing in a step that turns out to fit") {
+  const StepShape step{.blocks = 4, .untracked = 20'000};
+  Trace trace = training_trace({step, step, step});
+  const std::ptrdiff_t after_first_call = std::ssize(trace) / 3 * 2 + 3;
+  trace.insert(trace.begin() + after_first_call, {.kind = Kind::kUntracked, .bytes = 0});
+  const Costs costs = trace_costs("plan", trace);
+  CHECK(costs[1] > 0);
+  CHECK(costs[2] == 0);
 }
 
 TEST_CASE("a plan allows for memory that appears after the first step") {

@@ -19,6 +19,7 @@ struct Position {
   Index op = 0;
 
   bool is_replay() const { return op != moment; }
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the implied 0 for a pointer.
   friend auto operator<=>(const Position&, const Position&) = default;
 };
 

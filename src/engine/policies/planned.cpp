@@ -34,7 +34,8 @@ class Planned final : public OnlinePolicy {
   void prepare(std::uint64_t signature) override {
     if (!recorder_.recording()) return;
     if (recorder_.moments() == 0) choose_plan(signature);
-    if (follower_.following()) follower_.prepare(signature);
+    // Until something is evicted, the planned replays would serve nothing.
+    if (follower_.following() && has_evicted()) follower_.prepare(signature);
   }
 
   bool keeps(const Value& value) const override {
@@ -72,6 +73,8 @@ class Planned final : public OnlinePolicy {
   }
 
  private:
+  bool has_evicted() const { return engine().counters().evictions > start_.evictions; }
+
   void run_only(const planner::KnownStep& step) {
     foreseen_ = step;
     recorder_.start({}, 0);
@@ -114,7 +117,7 @@ class Planned final : public OnlinePolicy {
     const Counters& counters = engine().counters();
     if (const planner::Step* step = recorder_.finish()) {
       outcome_.recompute_cost = counters.recompute_cost - start_.recompute_cost;
-      outcome_.evicted = counters.evictions > start_.evictions;
+      outcome_.evicted = has_evicted();
       steps_.learn(*step, outcome_);
     }
     start_ = counters;
