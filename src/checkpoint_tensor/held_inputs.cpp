@@ -156,6 +156,12 @@ c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reade
   return device::borrow_storage(data, input.bytes, device_.id());
 }
 
+const c10::DataPtr& HeldInputs::buffer(const engine::Value& value) {
+  const Held& input = held(value);
+  return input.storage ? input.storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()
+                       : input.copy;
+}
+
 Bytes HeldInputs::bytes_held_for_history(const engine::Value& value) {
   const Held& input = held(value);
   if (!input.storage) return input.copied_bytes;

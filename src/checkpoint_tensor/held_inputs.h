@@ -42,6 +42,8 @@ class HeldInputs {
 
   // The value's bytes, for a replay of `reader`. Throws if they are no longer the recorded ones.
   c10::Storage view(const engine::Value& value, std::string_view reader) const;
+  // The allocation that those bytes lie in.
+  static const c10::DataPtr& buffer(const engine::Value& value);
   // What would be freed if the value were gone.
   static Bytes bytes_held_for_history(const engine::Value& value);
   // Whether the tensor's memory can be written without any sign.

@@ -62,6 +62,7 @@ bool Limiter::admit(Bytes bytes) {
 
 void Limiter::reserve(Bytes needed, Bytes wanted) {
   if (engine_.limit() == engine::kNoLimit) return;
+  wanted += device_.rounding(wanted);
   if (device_.bytes_in_use() <= engine_.limit() - wanted) return;
   under_pressure_ = true;
   device_.sweep(true);

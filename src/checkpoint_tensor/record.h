@@ -54,6 +54,7 @@ struct Record final : engine::Payload {
   at::Generator generator;  // As it was before the call; undefined if nothing is drawn.
   int generator_argument = kNone;
   std::optional<c10::Stream> stream;
+  std::uint64_t signature = 0;
   // What the call allocates at most, and how much of that it is sure to need.
   engine::Bytes peak = 0;
   engine::Bytes needed = 0;

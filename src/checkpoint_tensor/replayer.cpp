@@ -1,7 +1,6 @@
 #include "checkpoint_tensor/replayer.h"
 
 #include <c10/util/ScopeExit.h>
-#include <dtr/errors.h>
 
 #include "checkpoint_tensor/runtime.h"
 #include "checkpoint_tensor/slot.h"
@@ -67,24 +66,51 @@ void Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
   const device::RecomputeRange range(op.name, device.id());
   device::StreamDetour detour(record.stream);
   const auto start = std::chrono::steady_clock::now();
+  for (const auto& input : op.inputs) {
+    if (input.value->external) device.note_own_use(HeldInputs::buffer(*input.value), false);
+  }
   const auto redirect_to_copy = [&](int input) {
     const auto bytes = static_cast<Bytes>(inputs[input].nbytes());
-    c10::DataPtr copy = device.copy(inputs[input].data(), bytes, 0);
+    c10::DataPtr copy;
+    runtime_.with_retries(bytes, [&] { copy = device.copy(inputs[input].data(), bytes, 0); });
     inputs[input] = device::borrow_storage(copy.get(), bytes, device.id());
     return copy;
   };
-  bool writes = !record.scratch_inputs.empty();
+  bool overwrites = false;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const int input = op.outputs[i].overwrites;
     if (input >= 0 && !outputs[i].steals) written[i] = redirect_to_copy(input);
-    writes = writes || input >= 0;
+    overwrites = overwrites || input >= 0;
   }
-  std::vector<c10::DataPtr> scratch;
-  for (const int input : record.scratch_inputs) scratch.push_back(redirect_to_copy(input));
+  std::vector<std::pair<c10::Storage, c10::DataPtr>> scratch;  // Each original, with its copy.
+  for (const int input : record.scratch_inputs) {
+    c10::Storage original = inputs[input];
+    scratch.emplace_back(std::move(original), redirect_to_copy(input));
+  }
 
+  std::vector<c10::Storage> results;
   if (predicts) runtime_.untracked().skip();
-  const std::vector<c10::Storage> results = run_with_retries(record, inputs, predicts && !writes);
+  std::int64_t failures = device.failed_allocations();
+  if (overwrites) {
+    results = record.run(inputs);
+  } else {
+    const auto undo = [&] {
+      failures = device.failed_allocations();
+      for (const auto& [original, copy] : scratch) {
+        device::copy_bytes(copy.get(), original.data(), static_cast<Bytes>(original.nbytes()),
+                           device.id());
+      }
+    };
+    runtime_.with_retries(
+        record.peak, [&] { results = record.run(inputs); }, undo);
+  }
   if (predicts) runtime_.measure_kernel();
+  if (device.failed_allocations() != failures) {
+    runtime_.call_statistics().set_unstable(record.signature);
+    TORCH_WARN("torch_dtr: ", device.id(), " ran out of memory while recomputing ", op.name,
+               ", which carried on, perhaps with another algorithm and other rounding. Lower the "
+               "limit, or set PYTORCH_ALLOC_CONF=expandable_segments:True.");
+  }
   detour.rejoin();
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -101,27 +127,15 @@ void Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
     written[i] = std::move(result->_mutable_data_ptr_no_checks());
   }
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].value != nullptr) Slot::of(*outputs[i].value).buffer() = std::move(written[i]);
+    if (outputs[i].value == nullptr) continue;
+    device.note_own_use(written[i], /*writes=*/true);
+    Slot::of(*outputs[i].value).buffer() = std::move(written[i]);
   }
   // An accelerator has only been given the work, so there the cost stands in for the time.
   const std::chrono::duration<double> time = device.id().is_cpu()
                                                  ? std::chrono::steady_clock::now() - start
                                                  : std::chrono::nanoseconds(op.cost);
   runtime_.scopes().unreported().recompute_seconds += time.count();
-}
-
-std::vector<c10::Storage> Replayer::run_with_retries(const Record& record,
-                                                     std::span<const c10::Storage> inputs,
-                                                     bool retryable) {
-  for (int attempt = 0;; ++attempt) {
-    try {
-      return record.run(inputs);
-    } catch (const BudgetExceeded&) {
-      throw;
-    } catch (const c10::OutOfMemoryError&) {
-      if (!retryable || !runtime_.limiter().evict_for_retry(record.peak, attempt)) throw;
-    }
-  }
 }
 
 }  // namespace dtr::checkpoint_tensor

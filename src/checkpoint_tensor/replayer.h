@@ -18,9 +18,6 @@ class Replayer final : public engine::Backend {
   void free(engine::Value& value) override;
 
  private:
-  std::vector<c10::Storage> run_with_retries(const Record& record,
-                                             std::span<const c10::Storage> inputs, bool retryable);
-
   Runtime& runtime_;
 };
 

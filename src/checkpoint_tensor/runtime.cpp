@@ -1,7 +1,12 @@
 // Runtime: the registry, scopes and the phases of a step. storages.cpp has the rest.
 #include "checkpoint_tensor/runtime.h"
 
+#include <dtr/errors.h>
+
 #include <array>
+
+#include "checkpoint_tensor/factories.h"
+#include "checkpoint_tensor/lock.h"
 
 namespace dtr::checkpoint_tensor {
 namespace {
@@ -27,6 +32,7 @@ Runtime& Runtime::get(c10::Device device) {
   auto* runtime = new Runtime(device.is_cpu()    ? device::cpu()
                               : device.is_meta() ? device::meta()
                                                  : device::make_accelerator(device));
+  if (!runtime->device_.announces_allocations()) watch_factories();
   runtimes[runtime_count] = runtime;
   ++runtime_count;
   return *runtime;
@@ -175,6 +181,29 @@ const std::vector<Bytes>& Runtime::measure_kernel() {
   untracked_.read_kernel(kernel_highs_);
   if (!kernel_highs_.empty()) limiter_.note_usage(before + kernel_highs_.back());
   return kernel_highs_;
+}
+
+void Runtime::with_retries(Bytes bytes, c10::function_ref<void()> work,
+                           c10::function_ref<void()> undo) {
+  for (int attempt = 0;; ++attempt) {
+    const std::int64_t failures = device_.failed_allocations();
+    try {
+      return work();
+    } catch (const BudgetExceeded&) {
+      throw;
+    } catch (const c10::Error& error) {
+      if (device_.announces_allocations()) throw;
+      const Lock lock;
+      untracked_.skip();
+      // cuDNN catches the allocator's errors, and reports that it found no algorithm.
+      const bool lacked_memory = device_.failed_allocations() != failures ||
+                                 dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr;
+      if (!lacked_memory || device_.is_capturing() || !limiter_.evict_for_retry(bytes, attempt)) {
+        throw;
+      }
+      if (undo) undo();
+    }
+  }
 }
 
 }  // namespace dtr::checkpoint_tensor

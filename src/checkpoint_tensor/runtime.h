@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <atomic>
 #include <span>
 
@@ -46,6 +48,10 @@ class Runtime {
   void leave();
   // Returns the allocations of the kernel that has just run, valid until the next call.
   const std::vector<Bytes>& measure_kernel();
+  // Runs `work`, which allocates about `bytes`. While an accelerator's allocator fails in it,
+  // evicts, calls `undo` and runs it again. Needs no lock, and takes it for `undo`.
+  void with_retries(Bytes bytes, c10::function_ref<void()> work,
+                    c10::function_ref<void()> undo = {});
 
   // Both make the storage resident and plain for good, and do nothing if it is plain already.
   // After keep, replays read it where it is; after hand_over they recompute its old contents.

@@ -44,6 +44,7 @@ void Runtime::hand_over(CheckpointStorage& storage) {
     const auto resume = c10::make_scope_exit([&] { untracked_.skip(); });
     engine_.restore(*value);
   }
+  device_.await_own_uses(Slot::of(*value).buffer().get(), /*writes=*/true);
   storage.value = nullptr;
   Slot::of(*value).detach();
   engine_.hand_over(*value);
@@ -114,7 +115,7 @@ void Runtime::protect(std::span<c10::StorageImpl* const> storages) {
 
 void Runtime::copy_input(engine::Value& value, ByteRange range) {
   if (!device_.announces_allocations()) limiter_.reserve(range.size(), range.size());
-  held_.copy(value, range);
+  with_retries(range.size(), [&] { held_.copy(value, range); });
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -6,7 +6,9 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <atomic>
 #include <deque>
+#include <unordered_map>
 
 #include "device/device.h"
 #include "device/raw_tensor.h"
@@ -30,7 +32,9 @@ constexpr Flag timing_flag() {
 c10::DeviceAllocator& find_allocator(c10::Device id) {
   at::globalContext().lazyInitDevice(id.type());
   auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(id.type()));
-  TORCH_CHECK_VALUE(allocator != nullptr, "torch_dtr cannot hold a limit on ", id,
+  // A pluggable allocator leaves PyTorch's own in its place here, but never starts it.
+  TORCH_CHECK_VALUE(allocator != nullptr && allocator->initialized(),
+                    "torch_dtr cannot hold a limit on ", id,
                     ", whose allocator keeps no statistics; use PyTorch's caching allocator");
   return *allocator;
 }
@@ -57,7 +61,9 @@ class Accelerator final : public Device {
   // The allocator's peak is the user's to reset, so it tells ours only when it moves. Otherwise the
   // sum of a kernel's allocations bounds it from above.
   Bytes read(Interval interval, std::vector<Bytes>& highs) override {
-    const Stat now = allocated();
+    const auto statistics = allocator_.getDeviceStats(id().index());
+    const Stat& now = statistics.allocated_bytes[kAllPools];
+    failures_.store(statistics.num_ooms, std::memory_order_relaxed);
     Bytes high = now.current;
     if (now.peak > last_.peak) {
       high = now.peak;
@@ -73,6 +79,18 @@ class Accelerator final : public Device {
 
   void discount(Bytes bytes) override { last_.current -= bytes; }
 
+  // Sizes are rounded up to 512 bytes, and a block of over 1 MiB is not split to save 1 MiB or
+  // less.
+  Bytes rounding(Bytes bytes) const override {
+    constexpr Bytes kOfSmallBlocks = 4096;
+    constexpr Bytes kOfLargeBlock = Bytes{1} << 20;
+    constexpr Bytes kLargeBlocksPerKernel = 3;
+    if (bytes <= 0) return 0;
+    return kOfSmallBlocks + kOfLargeBlock * std::min(bytes / kOfLargeBlock, kLargeBlocksPerKernel);
+  }
+
+  std::int64_t failed_allocations() const override { return failures_; }
+
   Bytes take_peak() override {
     const Stat now = allocated();
     if (now.peak > last_.peak) peak_ = std::max(peak_, now.peak);
@@ -85,12 +103,49 @@ class Accelerator final : public Device {
     c10::DataPtr buffer = allocator_.allocate(padding + bytes);
     // Not the allocator's copy_data, which waits for the device.
     copy_bytes(static_cast<char*>(buffer.get()) + padding, source, bytes, id());
+    note_own_use(buffer, /*writes=*/true);
     return buffer;
   }
 
   std::optional<c10::Stream> current_stream() override { return backend_.getStream(id()); }
 
-  bool is_capturing() override { return stream_is_capturing(backend_.getStream(id())); }
+  void note_own_use(const c10::DataPtr& buffer, bool writes) override {
+    if (buffer.get() == nullptr) return;
+    const c10::Stream stream = backend_.getStream(id());
+    if (!writes) {
+      await_own_uses(buffer.get(), writes);
+      // If it came from another stream, that one must not reuse it before we have read it.
+      if (buffer.get_deleter() == allocator_.raw_deleter()) allocator_.recordStream(buffer, stream);
+    }
+    own_uses_.note(buffer.get(), stream, writes);
+  }
+
+  void await_own_uses(const void* buffer, bool writes) override {
+    const c10::Stream stream = backend_.getStream(id());
+    // A capture cannot wait for work outside it, and so begins on an idle device.
+    if (own_uses_.any_beside(stream) && !is_capturing()) own_uses_.await(buffer, stream, writes);
+  }
+
+  // Other streams must hold still too: on CUDA, merely querying an event would end the capture.
+  bool is_capturing() override {
+    if (captured_ && stream_is_capturing(*captured_)) return true;
+    const c10::Stream stream = backend_.getStream(id());
+    captured_ = stream_is_capturing(stream) ? std::optional(stream) : std::nullopt;
+    return captured_.has_value();
+  }
+
+  void note_graph_write(c10::StorageImpl& storage) override {
+    if (graph_writes_.size() >= next_purge_) {
+      std::erase_if(graph_writes_, [](const auto& entry) { return entry.second.expired(); });
+      next_purge_ = 2 * graph_writes_.size() + 1;
+    }
+    graph_writes_.try_emplace(&storage,
+                              c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
+  }
+
+  bool is_written_by_graph(const c10::StorageImpl& storage) const override {
+    return !graph_writes_.empty() && graph_writes_.contains(&storage);
+  }
 
   Timer start_timer(bool wanted) override { return wanted ? Timer{.event = mark()} : Timer{}; }
 
@@ -116,10 +171,7 @@ class Accelerator final : public Device {
   };
   static constexpr std::size_t kMaxPending = 4096;
 
-  Stat allocated() {
-    if (!allocator_.initialized()) return {};
-    return allocator_.getDeviceStats(id().index()).allocated_bytes[kAllPools];
-  }
+  Stat allocated() { return allocator_.getDeviceStats(id().index()).allocated_bytes[kAllPools]; }
 
   c10::Event mark() {
     c10::Event event(id().type(), timing_flag<c10::EventFlag>());
@@ -131,7 +183,14 @@ class Accelerator final : public Device {
   c10::impl::VirtualGuardImpl backend_;
   Stat last_;
   Bytes peak_ = 0;
+  std::atomic<std::int64_t> failures_ = 0;
   std::deque<Pending> pending_;
+  OwnUses own_uses_;
+  std::optional<c10::Stream> captured_;
+  // The weak references keep the keys from being reused.
+  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>>
+      graph_writes_;
+  std::size_t next_purge_ = 0;
 };
 
 }  // namespace

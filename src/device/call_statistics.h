@@ -14,8 +14,10 @@ class CallStatistics {
   struct Entry {
     engine::Nanos cost = 0;
     int timings = 0;
-    engine::Bytes peak = -1;  // Results and workspace together; negative until it has run.
+    engine::Bytes peak = -1;   // Results and workspace together; negative until it has run.
+    engine::Bytes needed = 0;  // The part of the peak that it is sure to take again.
     engine::Bytes results = 0;
+    bool unstable = false;  // It has changed its algorithm for lack of memory.
   };
 
   Entry find(std::uint64_t signature) const {
@@ -30,13 +32,20 @@ class CallStatistics {
     entry.timings = std::min(entry.timings + 1, kEnoughTimings);
   }
 
-  void set_memory(std::uint64_t signature, engine::Bytes peak, engine::Bytes results) {
+  void set_memory(std::uint64_t signature, engine::Bytes peak, engine::Bytes needed,
+                  engine::Bytes results) {
     Entry& entry = at(signature);
     entry.peak = peak;
+    entry.needed = needed;
     entry.results = results;
   }
 
+  void set_unstable(std::uint64_t signature) { at(signature).unstable = true; }
+
   static constexpr int kEnoughTimings = 3;
+
+  // The largest workspace of a matrix product so far.
+  engine::Bytes blas_workspace = 0;
 
  private:
   // Shapes that never repeat must not grow the table without end.

@@ -56,6 +56,11 @@ class Device {
   // The most bytes in use since the last call.
   virtual Bytes take_peak() = 0;
 
+  // How many bytes more than were asked for the allocator may count.
+  virtual Bytes rounding(Bytes /*bytes*/) const { return 0; }
+  // How often the allocator had failed by the last reading. Needs no lock.
+  virtual std::int64_t failed_allocations() const { return 0; }
+
   // Starts to count a storage that the allocator never told us of. May ask the gate.
   virtual void notice(c10::StorageImpl& /*storage*/) {}
   // Stops counting such storages once they are gone; `thorough` looks at all of them.
@@ -66,7 +71,15 @@ class Device {
 
   // Empty on a device that runs kernels in the calling thread.
   virtual std::optional<c10::Stream> current_stream() { return std::nullopt; }
+  // See Note [Work that the program does not know of]. Both speak of the current stream.
+  virtual void note_own_use(const c10::DataPtr& /*buffer*/, bool /*writes*/) {}
+  virtual void await_own_uses(const void* /*buffer*/, bool /*writes*/) {}
+
+  // Whether a graph is being captured, on whatever stream.
   virtual bool is_capturing() { return false; }
+  // A captured graph writes this storage whenever it is launched, and nothing tells us when.
+  virtual void note_graph_write(c10::StorageImpl& /*storage*/) {}
+  virtual bool is_written_by_graph(const c10::StorageImpl& /*storage*/) const { return false; }
 
   // `wanted` says that the call's cost is not known well enough yet.
   virtual Timer start_timer(bool wanted) = 0;

@@ -64,7 +64,10 @@ FirstDraw::~FirstDraw() {
 void FirstDraw::rewind() {
   at::Generator& used = stand_in_.defined() ? stand_in_ : source_;
   const std::lock_guard lock(used.mutex());
-  if (!same_state(before_, used)) copy_state(before_, used);
+  if (same_state(before_, used)) return;
+  // Through an alias, because captured graphs hold on to this very state; see can_swap_state.
+  at::Generator alias = can_swap_state(used) ? used.graphsafe_get_state() : used;
+  copy_state(before_, alias);
 }
 
 RepeatedDraw::RepeatedDraw(const at::Generator& state)

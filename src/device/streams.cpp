@@ -4,14 +4,10 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
+#include <algorithm>
+
 namespace dtr::device {
 namespace {
-
-void order(const c10::Stream& first, const c10::Stream& then) {
-  c10::Event event(first.device_type());
-  event.record(first);
-  event.block(then);
-}
 
 // The driver's own query, found at run time so that the build needs no toolkit.
 [[maybe_unused]] bool cuda_stream_is_capturing(void* handle) {
@@ -36,7 +32,40 @@ bool is_capturing(const Stream& stream) {
 
 }  // namespace
 
-bool stream_is_capturing(const c10::Stream& stream) { return is_capturing(stream); }
+bool stream_is_capturing(const c10::Stream& stream) {
+  // CUDA's default stream cannot be captured, which spares most programs a call to the driver.
+  return !(stream.device_type() == c10::kCUDA && stream.id() == 0) && is_capturing(stream);
+}
+
+void order(const c10::Stream& first, const c10::Stream& then) {
+  c10::Event event(first.device_type());
+  event.record(first);
+  event.block(then);
+}
+
+void OwnUses::note(const void* buffer, const c10::Stream& stream, bool writes) {
+  // A caching allocator reuses its addresses, so this is seldom reached.
+  constexpr std::size_t kMaxBuffers = 1 << 16;
+  auto lane = std::find_if(lanes_.begin(), lanes_.end(),
+                           [&](const Lane& other) { return other.stream == stream; });
+  if (lane == lanes_.end()) lane = lanes_.insert(lane, Lane{stream});
+  if (lane->written.size() >= kMaxBuffers) lane->written.clear();
+  lane->written[buffer] |= writes;
+  lane->caught_up.clear();
+}
+
+void OwnUses::await(const void* buffer, const c10::Stream& stream, bool writes) {
+  for (Lane& lane : lanes_) {
+    if (lane.stream == stream ||
+        std::count(lane.caught_up.begin(), lane.caught_up.end(), stream) > 0) {
+      continue;
+    }
+    const auto found = lane.written.find(buffer);
+    if (found == lane.written.end() || !(writes || found->second)) continue;
+    order(lane.stream, stream);
+    lane.caught_up.push_back(stream);
+  }
+}
 
 StreamDetour::StreamDetour(std::optional<c10::Stream> stream) : stream_(stream) {
   if (!stream) return;

@@ -1,7 +1,5 @@
 #include "overloads/call.h"
 
-#include <dtr/errors.h>
-
 #include "checkpoint_tensor/interception.h"
 #include "checkpoint_tensor/slot.h"
 #include "device/random.h"
@@ -58,16 +56,17 @@ void Call::run() {
   if (evict_after_every_call) runtime_->evict_all();
 }
 
+std::optional<c10::Device> Call::device_argument() const {
+  if (info_.device == OperatorInfo::kAbsent || !values()[info_.device].isDevice()) return {};
+  const c10::Device target = values()[info_.device].toDevice();
+  if (target.is_cpu() || target.is_meta()) return target.type();
+  return target.has_index() ? target : c10::impl::getDeviceGuardImpl(target.type())->getDevice();
+}
+
 // The device that gets the results; failing that, one that has a stake in an argument.
 Call::Runtime* Call::choose_runtime() const {
-  if (info_.device != OperatorInfo::kAbsent && values()[info_.device].isDevice()) {
-    c10::Device target = values()[info_.device].toDevice();
-    if (target.is_cpu() || target.is_meta()) {
-      target = target.type();
-    } else if (!target.has_index()) {
-      target = c10::impl::getDeviceGuardImpl(target.type())->getDevice();
-    }
-    if (Runtime* runtime = Runtime::find_active(target)) return runtime;
+  if (const auto target = device_argument()) {
+    if (Runtime* runtime = Runtime::find_active(*target)) return runtime;
   }
   Runtime* chosen = nullptr;
   for (const Argument& argument : tensors_) {
@@ -87,7 +86,9 @@ void Call::prepare() {
       .extends_graph = info_.returns_new_tensors && c10::GradMode::is_enabled() &&
                        tensors_.any([](const Argument& a) { return a.impl().requires_grad(); }),
       .reads_checkpoints = tensors_.any([](const Argument& a) { return a.managed() != nullptr; })};
-  signature_ = signature_of(info_, tensors_, values());
+  // A copy to another device takes other time and memory than the same copy from it.
+  leaves_device_ = device_argument().value_or(device.id()) != device.id();
+  signature_ = signature_of(info_, tensors_, values()) + (leaves_device_ ? 1 : 0);
   known_ = runtime_->call_statistics().find(signature_);
   causal_ = info_.causal != OperatorInfo::kAbsent && values()[info_.causal].toBool();
   stream_ = device.current_stream();
@@ -111,7 +112,8 @@ void Call::prepare() {
     const std::int64_t replays = engine.counters().recomputed_ops;
     engine.begin_call(inputs_, signature_);
     try {
-      reserve_memory();
+      if (!device.announces_allocations() && !capturing_) reserve_memory();
+      if (stream_) await_replays();
     } catch (...) {
       engine.abandon_call(inputs_);
       throw;
@@ -167,36 +169,9 @@ void Call::gather_inputs() {
   }
 }
 
-void Call::reserve_memory() {
-  if (runtime_->device().announces_allocations() || capturing_) return;
-  if (runtime_->engine().limit() == engine::kNoLimit) return;
-  Bytes needed = 0;
-  if (known_.peak >= 0) {
-    // Over a list, the sum of the allocations can be far above their peak.
-    needed = info_.takes_tensor_lists ? known_.results : known_.peak;
-    reserved_ = known_.peak;
-  } else {
-    // The workspace is unknown, so leave room for a copy of the largest tensor involved.
-    needed = predict_result_bytes(info_, tensors_, values()).value_or(0);
-    Bytes largest = needed;
-    for (const Argument& argument : tensors_) {
-      if (!argument.shape_only && is_ordinary(argument.impl())) {
-        largest = std::max(largest, static_cast<Bytes>(argument.tensor.nbytes()));
-      }
-    }
-    reserved_ = needed + largest;
-  }
-  if (runtime_->untracked().bytes_in_use() > runtime_->engine().limit() - reserved_) {
-    runtime_->limiter().reserve(needed, reserved_);
-    runtime_->untracked().skip();
-  }
-}
-
 void Call::run_kernel() {
   device::Device& device = runtime_->device();
-  const bool can_retry = !device.announces_allocations() && !capturing_ && info_.is_builtin &&
-                         !info_.has(kNeverReplay) && !info_.has(kKeepsArguments) &&
-                         !tensors_.any([](const Argument& argument) { return argument.written; });
+  const bool can_retry = !device.announces_allocations() && can_be_undone();
   std::optional<device::FirstDraw> draw;
   if ((record_ || can_retry) && !device.id().is_meta() && info_.draws_random_numbers(values())) {
     const bool passable = info_.generator != OperatorInfo::kAbsent;
@@ -211,36 +186,15 @@ void Call::run_kernel() {
   if (!capturing_) {
     timer_ = device.start_timer(known_.timings < device::CallStatistics::kEnoughTimings);
   }
+  failures_ = device.failed_allocations();
   if (can_retry) {
-    run_kernel_with_retries([&] {
-      if (draw) draw->rewind();
-    });
+    run_kernel_with_retries(draw ? &*draw : nullptr);
     return;
   }
   const KernelScope scope;
   info_.handle.redispatchBoxed(keys_, &stack_);
   // A custom operator may have meant to catch it.
   if (info_.is_builtin) scope.rethrow_swallowed_refusal();
-}
-
-void Call::run_kernel_with_retries(const std::function<void()>& rewind) {
-  const torch::jit::Stack arguments = stack_;
-  for (int attempt = 0;; ++attempt) {
-    try {
-      const KernelScope scope;
-      info_.handle.redispatchBoxed(keys_, &stack_);
-      return;
-    } catch (const BudgetExceeded&) {
-      throw;
-    } catch (const c10::OutOfMemoryError&) {
-      const Lock lock;
-      const Bytes wanted = std::max(reserved_, known_.peak);
-      if (!runtime_->limiter().evict_for_retry(wanted, attempt)) throw;
-      runtime_->untracked().skip();
-    }
-    rewind();
-    stack_ = arguments;
-  }
 }
 
 void Call::finish() {
@@ -267,8 +221,7 @@ void Call::finish() {
   constexpr double kSecondsPerNano = 1e-9;
   runtime_->scopes().unreported().compute_seconds +=
       static_cast<double>(time.value_or(info.cost)) * kSecondsPerNano;
-  const Bytes peak = info.allocations.empty() ? 0 : info.allocations.back();
-  if (!capturing_) statistics.set_memory(signature_, peak, result_bytes);
+  learn(info.allocations.empty() ? 0 : info.allocations.back(), result_bytes);
 
   info.name = info_.name;
   info.signature = signature_;
@@ -279,8 +232,6 @@ void Call::finish() {
     if (tensors_[i].marked == nullptr) info.constant_positions.push_back(i);
   }
   if (record_ && is_worth_recording(adoptable)) {
-    record_->peak = peak;
-    record_->needed = info_.takes_tensor_lists ? result_bytes : peak;
     complete_record(adoptable, info);
   } else {
     runtime_->engine().end_call(inputs_, {}, info, {}, nullptr);

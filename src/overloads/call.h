@@ -2,13 +2,14 @@
 
 #include "checkpoint_tensor/lock.h"
 #include "checkpoint_tensor/runtime.h"
+#include "device/random.h"
 #include "overloads/arguments.h"
 
 namespace dtr::overloads {
 
 // The first run of one operator: makes its inputs resident, runs it as PyTorch would, and records
-// it if it can be replayed exactly. call.cpp has the run, and recording.cpp what concerns the
-// record.
+// it if it can be replayed exactly. call.cpp has the run, recording.cpp what concerns the record,
+// and accelerated_call.cpp what only an accelerator needs.
 class Call {
  public:
   Call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
@@ -26,22 +27,28 @@ class Call {
   };
 
   // Before the kernel.
+  std::optional<c10::Device> device_argument() const;
   Runtime* choose_runtime() const;
   void prepare();
   void keep_unmanageable_inputs();
   void prepare_writes();
   void gather_inputs();
   void reserve_memory();
+  Bytes guess_workspace(Bytes result_bytes) const;
+  void await_replays();
   bool can_record() const;
   bool is_state_update() const;
   void begin_record();
 
   void run_kernel();
-  void run_kernel_with_retries(const std::function<void()>& rewind);
+  bool can_be_undone() const;
+  void run_kernel_with_retries(device::FirstDraw* draw);
 
   // After it.
   void finish();
   void abandon();
+  void learn(Bytes peak, Bytes result_bytes);
+  void note_graph_writes();
   // Returns the bytes of all new results on the device.
   Bytes find_results(c10::SmallVectorImpl<NewResult>& adoptable);
   bool is_worth_recording(std::span<const NewResult> adoptable) const;
@@ -67,6 +74,7 @@ class Call {
   bool capturing_ = false;
   bool recordable_ = false;
   bool causal_ = false;
+  bool leaves_device_ = false;
   std::optional<c10::Stream> stream_;
   Values inputs_;         // The checkpointed ones, locked while the kernel runs.
   Values externals_;      // The uncheckpointed ones that the record reads.
@@ -74,6 +82,7 @@ class Call {
   std::unique_ptr<Record> record_;
   device::Timer timer_;
   Bytes reserved_ = 0;
+  std::int64_t failures_ = 0;  // Of the allocator, before the kernel.
 };
 
 // For tests: makes every result be recomputed, by evicting all that can be after each operator.

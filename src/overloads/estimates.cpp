@@ -2,6 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "checkpoint_tensor/silence.h"
+
 namespace dtr::overloads {
 namespace {
 
@@ -32,10 +34,6 @@ double count_flops(const OperatorInfo& info, const Arguments& tensors, bool caus
   }
   return 0;
 }
-
-class SilentWarnings final : public c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
-};
 
 }  // namespace
 
@@ -77,8 +75,7 @@ std::optional<Bytes> predict_result_bytes(const OperatorInfo& info, const Argume
   const c10::impl::ForceDispatchKeyGuard bare(
       c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  SilentWarnings silent;
-  const c10::WarningUtils::WarningHandlerGuard warnings(&silent);
+  const checkpoint_tensor::Silence silence;
   try {
     info.handle.callBoxed(stack);
   } catch (const std::exception&) {

@@ -48,7 +48,8 @@ bool is_adoptable(const c10::TensorImpl& impl) {
 
 bool Call::can_record() const {
   const c10::Device device = runtime_->device().id();
-  if (!runtime_->scopes().records(phase_.reads_checkpoints) || capturing_) return false;
+  if (!runtime_->scopes().records(phase_.reads_checkpoints) || capturing_ || known_.unstable)
+    return false;
   // Gradients stay plain tensors, which is what optimizers and DDP expect.
   if (phase_.backward_task >= 0 && !c10::GradMode::is_enabled()) return false;
   if (!info_.trusted || !info_.has_plain_arguments || info_.has(kNeverReplay) ||
@@ -67,8 +68,14 @@ bool Call::can_record() const {
     if (!is_ordinary(argument.impl())) return true;
     if (argument.managed() != nullptr) return !argument.is_on(device);
     const bool is_small = argument.storage_bytes() <= kMaxCopiedBytes;
-    if (!argument.is_on(device)) return argument.written || !argument.is_on(c10::kCPU) || !is_small;
+    if (!argument.is_on(device)) {
+      // Moving more than a scalar to an accelerator makes the host wait, and would again in a
+      // replay.
+      const bool is_sent = stream_ && argument.impl().dim() > 0;
+      return argument.written || !argument.is_on(c10::kCPU) || !is_small || is_sent;
+    }
     if (argument.shape_only) return false;
+    if (runtime_->device().is_written_by_graph(*argument.storage())) return true;
     // A storage that has been resized to nothing, for one.
     if (ByteRange::viewed_by(argument.impl()).end > argument.storage_bytes()) return true;
     return argument.written && !is_small;
@@ -156,6 +163,7 @@ Bytes Call::find_results(c10::SmallVectorImpl<NewResult>& adoptable) {
 }
 
 bool Call::is_worth_recording(std::span<const NewResult> adoptable) const {
+  if (known_.unstable) return false;
   Bytes gained = 0;
   for (const NewResult& result : adoptable) {
     gained += static_cast<Bytes>(peek_storage(*result.impl)->nbytes());
