@@ -1,0 +1,277 @@
+"""What only a device that we control can show. tests/python/test_accelerator.py has the rest."""
+
+import json
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from simulated_device import capture, count, setting, take_faults
+from test_accelerator import (
+    DEVICE,
+    MIB,
+    allocated,
+    bits,
+    network,
+    peak_of,
+    plain_bits_and_half_limit,
+    step,
+)
+
+import torch_dtr as dtr
+from torch_dtr.testing import evict_all
+
+sees_capture = pytest.mark.skipif(
+    not hasattr(torch.Stream, "is_capturing"), reason="this torch can ask only CUDA about capture"
+)
+
+
+def ones(size_bytes):
+    return torch.ones(size_bytes // 4, device=DEVICE)
+
+
+def test_the_device_notices_races_and_waits():
+    tensor, before = ones(4096), count("synchronizations")
+    with torch.Stream(DEVICE):
+        tensor.sum()
+    del tensor
+    race, early_free = take_faults()
+    assert "races" in race
+    assert "freed while another stream" in early_free
+    ones(4).item()
+    assert count("synchronizations") == before + 1
+
+
+def test_training_never_waits_for_the_device():
+    _, limit = plain_bits_and_half_limit()
+    model, batch = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    threads = set()
+    model[0].weight.register_hook(lambda _: threads.add(threading.get_ident()))
+    before = count("synchronizations"), count("reseeds")
+    for _ in range(5):
+        events = count("events")
+        with dtr.budget(limit) as run:
+            step(model, batch)
+            optimizer.step()
+    assert run.stats.recomputed_ops > 0
+    assert (count("synchronizations"), count("reseeds")) == before
+    assert count("events") == events  # Every signature has been timed by now.
+    assert len(threads - {threading.get_ident()}) == 1
+
+
+def test_costs_come_from_the_devices_clock():
+    source = ones(16 * 1000)
+    with dtr.budget(None):
+        for _ in range(40):
+            source.sin()
+    with dtr.budget(None) as run:
+        source.sin()
+    assert run.stats.compute_seconds == pytest.approx(3e-6, rel=0.01)
+
+
+@pytest.mark.parametrize("peak_was_reset", [True, False])
+def test_an_unknown_workspace_overshoots_once(peak_was_reset):
+    source = ones(MIB // 2 + 512 * peak_was_reset)
+    limit = allocated() + 8 * MIB
+    ones(64 * MIB)
+    overshoots = []
+    with setting("workspace of aten::cos", 3 * MIB):
+        for _ in range(2):
+            if peak_was_reset:
+                torch.accelerator.reset_peak_memory_stats()
+            with dtr.budget(limit) as run:
+                results = [source + i for i in range(20)]
+                source.cos()
+                del results
+            assert (run.stats.peak_bytes > limit) == (run.stats.overshoots > 0)
+            overshoots.append(run.stats.overshoots)
+    assert overshoots == [1, 0]
+
+
+def test_a_known_workspace_that_cannot_fit_is_refused():
+    source = ones(8192)
+    with setting("workspace of aten::tan", 2 * MIB), dtr.budget(allocated() + MIB):
+        source.tan()
+        source.tan()  # What a first call takes may have been for that call alone.
+        with pytest.raises(dtr.BudgetExceeded, match="aten::tan"):
+            source.tan()
+
+
+def test_the_memory_that_tuning_takes_is_not_learned():
+    images, weight = ones(4096).view(1, 1, 32, 32), ones(36).view(1, 1, 3, 3)
+    with (
+        torch.backends.cudnn.flags(enabled=True, benchmark=True),
+        setting("next workspace of aten::convolution", 8 * MIB),
+        dtr.budget(allocated() + MIB) as run,
+    ):
+        result = images + 1
+        for _ in range(2):
+            torch.conv2d(images, weight)
+        assert not dtr.evict(torch.conv2d(images, weight.expand(4, 1, 3, 3)))
+        assert dtr.is_checkpoint(result)
+    assert (run.stats.overshoots, run.stats.evictions) == (1, 0)
+
+
+def test_one_matrix_product_teaches_the_workspace_of_others():
+    matrix = ones(MIB // 4).view(256, 256)
+    with dtr.budget(allocated() + 8 * MIB) as run:
+        with setting("next workspace of aten::mm", 3 * MIB):
+            matrix @ matrix
+        results = [matrix + i for i in range(40)]
+        with setting("next workspace of aten::mm", 3 * MIB):
+            matrix[1:] @ matrix
+        del results
+    assert run.stats.evictions > 0
+    assert run.stats.overshoots == 0
+
+
+def test_blocks_larger_than_their_requests_stay_within_the_limit():
+    sources = [ones(size * MIB // 4) for size in (5, 7, 9, 11)]
+    limit = allocated() + 24 * MIB
+    with dtr.budget(limit) as run:
+        results = []
+        peak = peak_of(lambda: results.extend(sources[i * i % 7 % 4] + i for i in range(100)))
+    assert run.stats.evictions > 0
+    assert peak <= limit
+
+
+@pytest.mark.parametrize("share", [0.9, 1.0, 1.1, 1.2, 1.3])
+def test_a_failed_allocation_is_retried(share):
+    reference, half = plain_bits_and_half_limit()
+    model, batch = network()
+    reseeds = count("reseeds")
+    with setting("capacity", int(share * half)), dtr.budget("1GiB") as run:
+        step(model, batch)
+    assert run.stats.retries > 0
+    assert bits(model) == reference
+    assert count("reseeds") == reseeds
+
+
+def test_a_kernel_that_finds_no_room_for_its_workspace_is_retried():
+    source = ones(MIB // 4)
+    with (
+        setting("capacity", allocated() + 2 * MIB),
+        setting("workspace of aten::atan", MIB),
+        dtr.budget(None) as run,
+    ):
+        results = [source + i for i in range(8)]
+        assert results[-1].atan()[0].item() == pytest.approx(1.446, abs=1e-3)
+    assert run.stats.retries > 0
+
+
+def test_a_retry_draws_the_same_numbers():
+    source = ones(MIB // 2)
+    torch.manual_seed(0)
+    reference = [torch.dropout(source, 0.5, True).cpu() for _ in range(8)]
+    torch.manual_seed(0)
+    with setting("capacity", allocated() + 2 * MIB), dtr.budget(None) as run:
+        results = [torch.dropout(source, 0.5, True) for _ in range(8)]
+        assert all(map(torch.equal, (result.cpu() for result in results), reference))
+    assert run.stats.retries > 0
+
+
+def test_scattered_free_memory_is_gathered():
+    source = ones(MIB // 4)
+    with setting("capacity", allocated() + 4 * MIB), dtr.budget(None) as run:
+        results = [source + i for i in range(16)][::2]
+        assert torch.zeros(MIB // 4, device=DEVICE).sum().item() == 0
+        assert [result[0].item() for result in results] == list(range(1, 17, 2))
+    assert run.stats.retries > 0
+
+
+def test_a_full_device_still_raises_and_recovers():
+    source = ones(MIB // 4)
+    with setting("capacity", allocated() + MIB), dtr.budget(None):
+        result = source + 1
+        with pytest.raises(torch.OutOfMemoryError, match="no gap"):
+            source.repeat(8)
+        assert result[0].item() == 2
+
+
+def test_a_kernel_that_hides_a_failed_allocation_is_not_replayed():
+    """cuDNN then falls back on another algorithm, and remembers it on that thread alone."""
+    source = ones(12288)
+    with dtr.budget(None):
+        earlier = source.exp()
+        with setting("optional workspace of aten::exp", 1 << 40):
+            assert not dtr.evict(source.exp())
+            assert dtr.evict(earlier)
+            with pytest.warns(UserWarning, match="another algorithm"):
+                earlier.sum()
+        assert not dtr.evict(source.exp())
+
+
+def test_auto_fits_the_device():
+    reference, half = plain_bits_and_half_limit()
+    model, batch = network()
+    with setting("capacity", half):
+        with pytest.raises(torch.OutOfMemoryError):
+            network()[0](batch)
+        torch.manual_seed(0)
+        with dtr.budget("auto") as run:
+            step(model, batch)
+    assert 0.8 * half < run.stats.limit_bytes < half
+    assert run.stats.peak_bytes <= run.stats.limit_bytes
+    assert bits(model) == reference
+
+
+@sees_capture
+def test_capture_sees_only_the_programs_own_kernels():
+    model, batch = network()
+    before = count("kernels")
+    step(model, batch)
+    plain = count("kernels") - before
+    with dtr.budget(allocated() + 2 * MIB) as run:
+        static, other = batch.clone(), batch.clone()
+        before = count("kernels"), count("events"), count("graph inputs freed")
+        with capture():
+            step(model, static)
+            assert count("kernels") - before[0] == plain
+            with torch.Stream(DEVICE):  # Another stream is not captured, but must hold still too.
+                assert not dtr.evict(other)
+                ones(4096).sin()
+            assert run.stats.evictions == 0
+        assert not dtr.evict(static)
+        evict_all()
+        assert (count("events"), count("graph inputs freed")) == before[1:]
+
+
+@sees_capture
+def test_an_evicted_tensor_is_not_recomputed_during_capture():
+    with dtr.budget(None):
+        result = ones(4096) + 1
+        assert dtr.evict(result)
+        with capture(), pytest.raises(RuntimeError, match=r"captured; call torch_dtr\.pin"):
+            result.sum()
+        assert result[0].item() == 2
+
+
+@sees_capture
+def test_nothing_is_recomputed_from_memory_that_a_graph_writes():
+    weight = ones(4096)
+    with dtr.budget(None):
+        with capture():
+            output = weight * 2
+            weight.add_(1)
+        assert not dtr.evict(output.clone())
+        assert not dtr.evict(weight.clone())
+        assert dtr.evict(ones(4096).clone())
+    torch.accelerator.synchronize()  # The output belongs to the captured stream.
+
+
+def test_the_log_predicts_the_run(tmp_path):
+    _, limit = plain_bits_and_half_limit()
+    model, batch = network()
+    log = tmp_path / "step.log"
+    for _ in range(3):
+        with dtr.budget(limit, policy="online", log=log) as run:
+            step(model, batch)
+    command = [Path(os.environ["DTR_COMMAND"]), "simulate", log, "--json", "--policy", "online"]
+    predicted = json.loads(subprocess.check_output([*command, "--budget", str(limit)]))
+    assert predicted["status"] == "ok"
+    assert predicted["peak_bytes"] == pytest.approx(run.stats.peak_bytes, rel=0.05)
+    assert predicted["recomputed_ops"] == pytest.approx(run.stats.recomputed_ops, rel=0.1)
+    assert run.stats.recomputed_ops > 0
