@@ -1,0 +1,87 @@
+"""What the runtime's tests share: a small network, and comparison with plain PyTorch."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import torch_dtr as dtr
+
+ROWS, WIDTH = 1024, 32
+ACTIVATION = ROWS * WIDTH * 4
+
+
+def network(depth=16, middle=nn.Tanh):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), middle()) for _ in range(depth)))
+
+
+def batch():
+    return torch.randn(ROWS, WIDTH)
+
+
+def loss_of(output):
+    return (output - 1).square().mean()
+
+
+def gradients(model):
+    return [p.grad for p in model.parameters()]
+
+
+def budget(limit, **options):
+    return dtr.budget(limit, device="cpu", **options)
+
+
+def room_for(activations):
+    """A limit that leaves space for so many more activations."""
+    return dtr.memory_allocated("cpu") + int(activations * ACTIVATION)
+
+
+def assert_same_bits(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_exact(program, activations=9, **options):
+    """Runs `program(scope)` plainly and under a strict limit, which must force recomputation."""
+    runs = []
+
+    @contextlib.contextmanager
+    def scope():
+        with budget(room_for(activations), **options) as run:
+            runs.append(run)
+            yield
+
+    results = []
+    for context in (contextlib.nullcontext, scope):
+        torch.manual_seed(0)
+        results.append([program(context), torch.get_rng_state()])
+    assert_same_bits(results[1], results[0])
+    assert sum(run.stats.recomputed_ops for run in runs) > 0
+    assert all(run.stats.peak_bytes <= run.stats.limit_bytes for run in runs)
+
+
+def run_python(*arguments, check=True, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def run_script(source, **options):
+    """Runs source in a new interpreter that has imported this module's names."""
+    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    return run_python("-c", prelude + "from support import *\n" + textwrap.dedent(source), **options)
+
+
+def dtr_command():
+    return shutil.which("dtr", path=Path(sys.executable).parent) or shutil.which("dtr")
