@@ -16,6 +16,9 @@ struct Recorded final : Payload {
 
 struct Stopped {};
 
+// Times max_slowdown. Replays that cost next to nothing would otherwise never count as thrashing.
+constexpr double kReplaysPerCall = 10;
+
 std::string_view producer_name(const Value& value) {
   return value.producer != nullptr ? value.producer->name : "";
 }
@@ -30,7 +33,9 @@ class Simulation final : Backend {
 
   SimulationResult run(const Trace& trace) {
     for (const Event& event : trace) {
-      if (event.kind == Event::Kind::kCall) result_.base_cost += event.call.cost;
+      if (event.kind != Event::Kind::kCall) continue;
+      result_.base_cost += event.call.cost;
+      replays_left_ += kReplaysPerCall * options_.max_slowdown;
     }
     try {
       for (const Event& event : trace) apply(event);
@@ -60,7 +65,8 @@ class Simulation final : Backend {
     }
     const Bytes peak = run_kernel(call, copies, fresh);
     const auto recomputed = static_cast<double>(engine_.counters().recompute_cost + op.cost);
-    if (recomputed > (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost)) {
+    if (recomputed > (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost) ||
+        --replays_left_ < 0) {
       thrashed_cost_ = op.cost;
       stop(SimulationResult::Status::kThrashed, peak);
     }
@@ -94,7 +100,7 @@ class Simulation final : Backend {
         return;
       case Event::Kind::kUntracked:
         running_ = "untracked memory";
-        for (const Bytes peak : event.peaks) allocate(peak - untracked_);
+        for (const Bytes peak : event.peaks) allocate(std::max<Bytes>(peak - untracked_, 0));
         untracked_ = event.bytes;
         result_.peak_bytes = std::max(result_.peak_bytes, bytes_in_use());
         return engine_.note_untracked(event.peaks, event.bytes);
@@ -183,6 +189,7 @@ class Simulation final : Backend {
   Engine engine_;
   SimulationResult result_;
   Bytes untracked_ = 0;
+  double replays_left_ = 0;
   Nanos thrashed_cost_ = 0;  // Of the replay that passed max_slowdown.
   std::string_view running_;
   std::vector<Value*> values_;  // By id.

@@ -66,6 +66,23 @@ TEST_CASE(
   CHECK(workload.log.trace.at(workload.log.annotations[0].position).kind == Kind::kEvict);
 }
 
+TEST_CASE("Recomputation that takes no time still ends as thrashed") {
+  logger::Log log;
+  constexpr engine::ValueId kLength = 1000;
+  log.trace.push_back({.results = {{1, 10}}});
+  for (engine::ValueId id = 2; id <= kLength; ++id)
+    log.trace.push_back({.inputs = {id - 1}, .results = {{id, 10}}});
+  for (engine::ValueId id = kLength; id > 0; --id) log.trace.push_back({.inputs = {id}});
+  CHECK(Workload("free", log).simulate(Budget("20"), "lru", 2).status() == "thrashed");
+}
+
+TEST_CASE("An untracked peak below the level before it needs no room") {
+  logger::Log log;
+  log.trace.push_back({.kind = engine::Event::Kind::kUntracked, .bytes = 500});
+  log.trace.push_back({.kind = engine::Event::Kind::kUntracked, .bytes = 100, .peaks = {200}});
+  CHECK(Workload("falling", log).unlimited_peak == 500);
+}
+
 TEST_CASE("A timeline tells who holds the memory and what is recomputed") {
   const Workload workload("paper", logger::read_log(testing::fixture("paper.log")));
   const std::vector<std::string_view> names = {"embed", "pool", "absent"};
