@@ -18,7 +18,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--budget", required=True, help="a size such as 2GiB, 'auto', or 'none' to only measure"
     )
-    parser.add_argument("--log", metavar="FILE", help="write a log for the simulator")
+    # torchrun takes --log for an abbreviation of its own options.
+    parser.add_argument("--log", "--log-file", metavar="FILE", help="write a log for the simulator")
     parser.add_argument("--policy", help="what to evict (default: auto)")
     parser.add_argument("--device", help="default: this rank's accelerator, else the CPU")
     parser.add_argument(

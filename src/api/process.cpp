@@ -1,4 +1,5 @@
 // The library's place in the process: loading, forking and the interpreter.
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <pthread.h>
 
@@ -28,6 +29,13 @@ void after_fork_in_child() {
   const Lock lock;
   checkpoint_tensor::note_forked_child();
   for (Runtime* runtime : Runtime::all()) runtime->after_fork_in_child();
+}
+
+int count_devices(c10::DeviceType type) {
+  // The hooks come first: where there is no GPU, FakeTensorMode installs a guard that claims one.
+  if (type == c10::kCUDA && !at::hasCUDA()) return 0;
+  return c10::impl::hasDeviceGuardImpl(type) ? c10::impl::getDeviceGuardImpl(type)->deviceCount()
+                                             : 0;
 }
 
 // At load, so that the CPU's count includes the models that are built before the first budget.
@@ -66,18 +74,15 @@ std::int64_t history_size() {
 c10::Device resolve_device(std::optional<c10::Device> device) {
   if (!device) {
     const auto accelerator = at::accelerator::getAccelerator();
-    device = accelerator && at::accelerator::deviceCount() > 0 ? *accelerator : c10::kCPU;
+    device = accelerator && count_devices(*accelerator) > 0 ? *accelerator : c10::kCPU;
   }
   if (device->is_cpu() || device->is_meta()) return device->type();
-  const auto* backend = c10::impl::hasDeviceGuardImpl(device->type())
-                            ? c10::impl::getDeviceGuardImpl(device->type())
-                            : nullptr;
-  const int count = backend == nullptr ? 0 : backend->deviceCount();
+  const int count = count_devices(device->type());
   if (count == 0 || device->index() >= count) {
     throw std::invalid_argument(
         c10::str("there is no device ", *device, "; this process has ", count, " of that type"));
   }
-  return device->has_index() ? *device : backend->getDevice();
+  return device->has_index() ? *device : c10::impl::getDeviceGuardImpl(device->type())->getDevice();
 }
 
 }  // namespace dtr::internal

@@ -13,7 +13,8 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
                                                                c10::VariableVersion version,
                                                                bool allow_metadata_change) {
   auto impl = c10::make_intrusive<CheckpointTensorImpl>(storage, like);
-  copy_tensor_metadata(&like, impl.get(), std::move(version), allow_metadata_change);
+  copy_tensor_metadata(&like, impl.get(), version, allow_metadata_change);
+  impl->version_counter_ = std::move(version);  // That skips it for an inference tensor.
   impl->storage_ = std::move(storage);
   return impl;
 }
@@ -71,6 +72,12 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detac
     // Whichever way it was made, a plain tensor must not share an evictable storage.
     if (!is(*copy) && peek_storage(*copy) == peek_storage(*this)) expose();
     return copy;
+  }
+  // As PyTorch has it: outside inference mode, the copy of an inference tensor can be written.
+  if (!key_set_.has(c10::DispatchKey::ADInplaceOrView)) {
+    version = c10::InferenceMode::is_enabled()
+                  ? c10::VariableVersion(c10::VariableVersion::DISABLED)
+                  : c10::VariableVersion(0);
   }
   return make(*this, storage_, std::move(version), allow_metadata_change);
 }

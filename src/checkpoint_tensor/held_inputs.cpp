@@ -168,15 +168,22 @@ Bytes HeldInputs::bytes_held_for_history(const engine::Value& value) {
   return input.storage.use_count() == 1 ? input.bytes : 0;
 }
 
-bool HeldInputs::is_exposed(const c10::TensorImpl& tensor) {
-  c10::StorageImpl* storage = peek_storage(tensor);
+bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
+  c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
   if (const auto* ours = CheckpointStorage::from(storage); ours != nullptr && ours->exposed) {
     return true;
   }
-  // Borrowing memory, or lending it to NumPy, makes a storage unresizable. Loaded weights are often
-  // borrowed or mapped too, but nothing writes them that way, and copies would double them.
-  return !storage->resizable() && !tensor.requires_grad() &&
-         at::MapAllocator::fromDataPtr(storage->_mutable_data_ptr_no_checks()) == nullptr;
+  // Borrowing memory, or lending it to NumPy, makes a storage unresizable.
+  if (storage->resizable()) return false;
+  const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
+  if (storage->allocator() != nullptr && storage->allocator()->is_simple_data_ptr(data)) {
+    // It was lent. An array that still exists is a holder that we cannot account for.
+    const std::size_t known = 1 + (tensor.is_view() ? 1 : 0) + (find(storage) != nullptr ? 1 : 0);
+    return holders(*storage) > known;
+  }
+  // Loaded weights are often borrowed or mapped, but nothing writes them that way, and copies would
+  // double them.
+  return !tensor.requires_grad() && at::MapAllocator::fromDataPtr(data) == nullptr;
 }
 
 }  // namespace dtr::checkpoint_tensor

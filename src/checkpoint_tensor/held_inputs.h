@@ -9,7 +9,7 @@
 //  changed.
 #pragma once
 
-#include <c10/core/TensorImpl.h>
+#include <ATen/core/TensorBase.h>
 #include <c10/util/flat_hash_map.h>
 
 #include "device/device.h"
@@ -47,7 +47,7 @@ class HeldInputs {
   // What would be freed if the value were gone.
   static Bytes bytes_held_for_history(const engine::Value& value);
   // Whether the tensor's memory can be written without any sign.
-  static bool is_exposed(const c10::TensorImpl& tensor);
+  bool is_exposed(const at::TensorBase& tensor) const;
 
   // A storage calls only once, and kernels that merely read use up that call. This renews it.
   void rewatch();

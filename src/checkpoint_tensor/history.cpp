@@ -70,8 +70,9 @@ std::vector<Value*> nearest_live_dependents(std::vector<Value*> sources) {
 
 bool HistoryTrimmer::is_due(Moment moment) {
   const std::size_t values = engine_.values().size();
+  values_then_ = std::min(values_then_, values);
   if (moment != Moment::kBeforeCall) return 4 * calls_ >= values;
-  return ++calls_ >= std::max(kLeastCallsBetweenLooks, 2 * std::min(values, values_then_)) ||
+  return ++calls_ >= std::max(kLeastCallsBetweenLooks, values_then_) ||
          held_.total_held_bytes() - held_bytes_then_ >
              kHeldBytesPerValue * static_cast<Bytes>(values);
 }

@@ -32,8 +32,8 @@ class HistoryTrimmer {
 
   const engine::Engine& engine_;
   const HeldInputs& held_;
-  std::size_t calls_ = 0;  // Since the last look.
-  std::size_t values_then_ = 0;
+  std::size_t calls_ = 0;        // Since the last look.
+  std::size_t values_then_ = 0;  // The fewest since the last look.
   Bytes held_bytes_then_ = 0;
 };
 

@@ -6,8 +6,9 @@ namespace dtr::overloads {
 
 Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values) {
   checkpoint_tensor::for_each_tensor(values, [&](const at::Tensor& tensor, Place place) {
+    const int position = positions_++;
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-    push_back({tensor, place, info.writes(place.argument, values),
+    push_back({tensor, place, position, info.writes(place.argument, values),
                info.has(kShapeOnly) && place.argument == 0});
   });
 }
@@ -22,6 +23,16 @@ void Arguments::mark() {
 void Arguments::unmark() {
   for (Argument& argument : *this) {
     if (argument.marked != nullptr) --std::exchange(argument.marked, nullptr)->kernels;
+  }
+}
+
+void Arguments::list_unmarked(std::vector<int>& positions) const {
+  positions.clear();
+  const Argument* next = begin();
+  for (int position = 0; position < positions_; ++position) {
+    const bool listed = next != end() && next->position == position;
+    if (!listed || next->marked == nullptr) positions.push_back(position);
+    if (listed) ++next;
   }
 }
 

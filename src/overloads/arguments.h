@@ -13,6 +13,7 @@ using engine::Bytes;
 struct Argument {
   at::Tensor tensor;  // The kernel consumes the stack's reference.
   Place place;
+  int position;  // Among the call's tensors, wrapped numbers too.
   bool written;
   bool shape_only;
   bool write_prepared = false;
@@ -41,10 +42,16 @@ class Arguments : public c10::SmallVector<Argument, 4> {
   void mark();
   void unmark();
 
+  // The positions of all tensors that are not marked.
+  void list_unmarked(std::vector<int>& positions) const;
+
   template <typename Predicate>
   bool any(Predicate predicate) const {
     return std::any_of(begin(), end(), predicate);
   }
+
+ private:
+  int positions_ = 0;
 };
 
 // Equal for calls of one operator on the same layouts, types and integers.

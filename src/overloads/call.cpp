@@ -227,10 +227,7 @@ void Call::finish() {
   info.signature = signature_;
   info.replay_scratch = 0;
   info.untracked_results = result_bytes;
-  info.constant_positions.clear();
-  for (int i = 0; i < static_cast<int>(tensors_.size()); ++i) {
-    if (tensors_[i].marked == nullptr) info.constant_positions.push_back(i);
-  }
+  tensors_.list_unmarked(info.constant_positions);
   if (record_ && is_worth_recording(adoptable)) {
     complete_record(adoptable, info);
   } else {

@@ -80,6 +80,12 @@ bool Call::can_record() const {
     if (ByteRange::viewed_by(argument.impl()).end > argument.storage_bytes()) return true;
     return argument.written && !is_small;
   };
+  // An exposed input is copied after the kernel, which may write it through another storage.
+  const auto writes_plain = [](const Argument& a) { return a.written && a.managed() == nullptr; };
+  const auto is_exposed = [&](const Argument& a) {
+    return !a.written && a.is_on(device) && runtime_->held().is_exposed(a.tensor);
+  };
+  if (tensors_.any(writes_plain) && tensors_.any(is_exposed)) return false;
   return !tensors_.any(cannot_be_held) && !is_state_update() &&
          (settings.replay_nondeterministic || info_.is_reproducible(device, values()));
 }
@@ -183,7 +189,7 @@ bool Call::is_worth_recording(std::span<const NewResult> adoptable) const {
       }
       gained += value->bytes;
     } else if (argument.input < 0 && !argument.shape_only &&
-               HeldInputs::is_exposed(argument.impl())) {
+               runtime_->held().is_exposed(argument.tensor)) {
       copied += ByteRange::viewed_by(argument.impl()).size();
     }
   }
@@ -198,7 +204,7 @@ std::vector<std::pair<engine::Value*, ByteRange>> Call::hold_plain_inputs() {
   for (Argument& argument : tensors_) {
     if (!argument.is_on(record_->device)) continue;
     if (argument.input < 0 && !argument.shape_only) {
-      const bool is_exposed = HeldInputs::is_exposed(argument.impl());
+      const bool is_exposed = held.is_exposed(argument.tensor);
       engine::Value* value = is_exposed ? nullptr : held.find(argument.storage());
       if (value == nullptr) {
         value = &held.hold(argument.impl(), /*shared=*/!is_exposed);

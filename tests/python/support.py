@@ -80,7 +80,9 @@ def run_python(*arguments, check=True, **options):
 def run_script(source, **options):
     """Runs source in a new interpreter that has imported this module's names."""
     prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
-    return run_python("-c", prelude + "from support import *\n" + textwrap.dedent(source), **options)
+    return run_python(
+        "-c", prelude + "from support import *\n" + textwrap.dedent(source), **options
+    )
 
 
 def dtr_command():

@@ -24,7 +24,18 @@ from support import (
 import torch_dtr as dtr
 from torch_dtr import testing
 
-POLICIES = ["auto", "online", "plan", "dtr", "dtr-eq", "dtr-local", "msps", "lru", "largest", "random"]
+POLICIES = [
+    "auto",
+    "online",
+    "plan",
+    "dtr",
+    "dtr-eq",
+    "dtr-local",
+    "msps",
+    "lru",
+    "largest",
+    "random",
+]
 
 
 def step(model, x):
@@ -59,7 +70,9 @@ def test_the_automatic_limit_is_above_what_is_in_use():
         assert dtr.memory_allocated() < run.stats.limit_bytes < 2**50
 
 
-@pytest.mark.parametrize("limit", [-1, "-1GiB", "", "lots", "50%", 0.5, True, float("nan"), [1], 2**70])
+@pytest.mark.parametrize(
+    "limit", [-1, "-1GiB", "", "lots", "50%", 0.5, True, float("nan"), [1], 2**70]
+)
 def test_a_bad_limit_lists_the_accepted_forms(limit):
     with pytest.raises(ValueError, match=r"2GiB.*'auto'.*None"):
         dtr.budget(limit)
@@ -187,7 +200,10 @@ def chain(x, length):
 
 def test_thrashing_is_refused():
     x, length = batch().requires_grad_(), 3000
-    with pytest.raises(dtr.BudgetExceeded, match="thrashing"), budget(room_for(5.5), policy="lru") as run:
+    with (
+        pytest.raises(dtr.BudgetExceeded, match="thrashing"),
+        budget(room_for(5.5), policy="lru") as run,
+    ):
         chain(x, length).backward()
     assert run.stats.recomputed_ops < length**2 / 20
 
@@ -226,6 +242,15 @@ def test_tensors_older_than_the_import_count_from_their_first_read():
         "    old.sum(); assert dtr.memory_allocated() == 4000\n"
         "    del old; assert dtr.memory_allocated() == 0",
     )
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="the default is the accelerator")
+def test_the_default_device_is_the_cpu_also_after_fake_tensors():
+    x = batch()
+    with torch._subclasses.FakeTensorMode():
+        pass
+    with dtr.budget(None):
+        assert dtr.is_checkpoint(x.sin())
 
 
 def test_tensors_on_other_devices_pass_through():
@@ -277,7 +302,9 @@ def test_the_command_line_explains_a_bad_budget():
 
 
 def test_another_torch_gives_an_import_error_with_the_rebuild_command():
-    done = run_python("-c", "import torch; torch.__version__ = '2.1.0'; import torch_dtr", check=False)
+    done = run_python(
+        "-c", "import torch; torch.__version__ = '2.1.0'; import torch_dtr", check=False
+    )
     assert "ImportError" in done.stderr
     assert "2.1.0" in done.stderr
     assert "--no-build-isolation" in done.stderr

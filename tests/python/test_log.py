@@ -107,7 +107,10 @@ def test_new_log_and_annotations(tmp_path):
         dtr.new_log(tmp_path / "second")
         y.cos_()
     assert 'a "mark"\n' in [r.get("ANNOTATION") for r in records(tmp_path / "first")]
-    assert (names(tmp_path / "first"), names(tmp_path / "second")) == (["aten::sin"], ["aten::cos_"])
+    assert (names(tmp_path / "first"), names(tmp_path / "second")) == (
+        ["aten::sin"],
+        ["aten::cos_"],
+    )
     assert simulate(tmp_path / "second")["status"] == "ok"
 
 
@@ -124,7 +127,10 @@ def test_an_outer_log_goes_on_through_inner_budgets(tmp_path):
 
 def test_a_log_that_cannot_be_written_is_an_error(tmp_path):
     x = batch()
-    with pytest.raises(FileNotFoundError, match="missing"), budget(None, log=tmp_path / "missing/log"):
+    with (
+        pytest.raises(FileNotFoundError, match="missing"),
+        budget(None, log=tmp_path / "missing/log"),
+    ):
         pass
     assert not dtr.is_checkpoint(x.sin())
     with pytest.raises((OSError, RuntimeError), match="/dev/full"), budget(None, log="/dev/full"):

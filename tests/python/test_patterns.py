@@ -97,7 +97,11 @@ def round_trip(h, index):
 
 
 def multiply_by_sparse(h, index):
-    return h + torch.sparse.mm(torch.eye(16).to_sparse(), h.view(16, -1)).view_as(h) if index == 4 else h
+    return (
+        h + torch.sparse.mm(torch.eye(16).to_sparse(), h.view(16, -1)).view_as(h)
+        if index == 4
+        else h
+    )
 
 
 def autocast(h, _):
@@ -137,8 +141,9 @@ LAYERS = {
     "dropout": lambda h, _: F.dropout(h, 0.3),
     "rrelu": lambda h, index: F.rrelu(h, training=True, inplace=index % 2 == 0),
     "noise": lambda h, _: h * torch.randn_like(h),
-    "own generator": lambda h, index: h
-    * torch.empty_like(h).uniform_(generator=torch.Generator().manual_seed(index)),
+    "own generator": lambda h, index: (
+        h * torch.empty_like(h).uniform_(generator=torch.Generator().manual_seed(index))
+    ),
     "native dropout": lambda h, _: torch.native_dropout(h, 0.2, True)[0],
     "silu": lambda h, _: F.mish(F.silu(h)),
     "rms norm": lambda h, _: F.rms_norm(h, (WIDTH,)),
@@ -147,8 +152,12 @@ LAYERS = {
     ).view_as(h),
     "custom function": lambda h, _: Doubled.apply(h),
     "vmap": lambda h, _: torch.func.vmap(torch.sin)(h),
-    "reentrant checkpoint": lambda h, index: checkpoint(F.dropout, h, use_reentrant=True) if index % 4 == 0 else h,
-    "checkpoint": lambda h, index: checkpoint(F.dropout, h, use_reentrant=False) if index % 4 == 0 else h,
+    "reentrant checkpoint": lambda h, index: (
+        checkpoint(F.dropout, h, use_reentrant=True) if index % 4 == 0 else h
+    ),
+    "checkpoint": lambda h, index: (
+        checkpoint(F.dropout, h, use_reentrant=False) if index % 4 == 0 else h
+    ),
     **{
         layer.__name__: layer
         for layer in (
@@ -202,7 +211,9 @@ def test_accumulation_clipping_and_optimizers_with_outputs_held(name):
         with scope():
             for _ in range(3):
                 optimizer.step(closure)
-        states = [t for state in optimizer.state.values() for t in state.values() if torch.is_tensor(t)]
+        states = [
+            t for state in optimizer.state.values() for t in state.values() if torch.is_tensor(t)
+        ]
         assert name == "lbfgs" or not any(map(dtr.is_checkpoint, states))
         return model.state_dict(), outputs[0].detach(), states
 
@@ -315,7 +326,7 @@ def test_settings_that_change_between_forward_and_replay(changed):
     x, weight = torch.randn(4, 16, 32, 32), torch.randn(16, 16, 3, 3)
 
     def forward():
-        features = F.conv2d(x, weight)
+        features = F.conv2d(x, weight, padding=1)
         return features.view(-1, 512).t() @ features.view(-1, 512) * features.view(1, -1).sum(1)
 
     torch.set_num_threads(2)

@@ -115,6 +115,20 @@ def test_a_refilled_numpy_buffer_does_not_change_results():
     assert_same_bits(y, x)
 
 
+def test_a_weight_that_numpy_still_shares_is_copied_and_only_then():
+    weight, x = torch.nn.Parameter(torch.ones(WIDTH)), batch()
+    array = weight.detach().numpy()
+    with budget(None):
+        before = dtr.memory_allocated()
+        y = x * weight
+        assert dtr.evict(y)
+        array[3] = 2
+        assert_same_bits(y.detach(), x)
+        del array, y
+        y = x * weight
+        assert dtr.memory_allocated() == before + ACTIVATION
+
+
 def test_a_write_that_nobody_announces_is_an_error_and_not_a_wrong_value():
     x = batch()
     address = x.data_ptr()
@@ -183,7 +197,10 @@ def test_a_long_history_is_replayed_and_freed_without_recursion():
 
 def test_recomputation_shows_in_the_profiler():
     x = batch()
-    with budget(None), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with (
+        budget(None),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
         y = x.sin()
         dtr.evict(y)
         y.sum()
