@@ -7,6 +7,7 @@
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/lock.h"
+#include "checkpoint_tensor/recycled.h"
 #include "checkpoint_tensor/write_watch.h"
 #include "device/raw_tensor.h"
 
@@ -43,7 +44,7 @@ ByteRange ByteRange::viewed_by(const c10::TensorImpl& impl) {
   return {impl.storage_offset() * item, (last + 1) * item};
 }
 
-class HeldInputs::Held final : public engine::Payload {
+class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
  public:
   Held(HeldInputs& owner, c10::Storage held)
       : owner(owner),

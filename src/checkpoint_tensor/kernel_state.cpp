@@ -127,24 +127,30 @@ constexpr std::array kAcceleratorSettings{
     kInContext<&Context::blasPreferredBackend, &Context::setBlasPreferredBackend>,
     kInContext<&Context::linalgPreferredBackend, &Context::setLinalgPreferredBackend>,
 };
+// How many of the first settings a pointwise kernel can depend on.
+constexpr std::size_t kPointwiseCpuSettings = 6;
+constexpr std::size_t kPointwiseAcceleratorSettings = 3;
 constexpr std::size_t kCudaOnlySettings = 2;
 
 static_assert(std::max(kCpuSettings.size(), kAcceleratorSettings.size()) <=
               KernelState::kMaxSettings);
 
-std::span<const Setting> settings_for(DeviceType device) {
-  if (device == c10::kCPU) return kCpuSettings;
+std::span<const Setting> settings_for(DeviceType device, bool pointwise) {
+  if (device == c10::kCPU)
+    return std::span(kCpuSettings).first(pointwise ? kPointwiseCpuSettings : kCpuSettings.size());
+  if (pointwise) return std::span(kAcceleratorSettings).first(kPointwiseAcceleratorSettings);
   if (device == c10::kCUDA) return kAcceleratorSettings;
   return std::span(kAcceleratorSettings).first(kAcceleratorSettings.size() - kCudaOnlySettings);
 }
 
 }  // namespace
 
-KernelState::KernelState(DeviceType device)
+KernelState::KernelState(DeviceType device, bool pointwise)
     : device_(device),
+      pointwise_(pointwise),
       keys_(c10::impl::tls_local_dispatch_key_set()),
       autograd_(c10::AutogradState::get_tls_state()) {
-  const auto settings = settings_for(device);
+  const auto settings = settings_for(device, pointwise);
   for (std::size_t i = 0; i < settings.size(); ++i) {
     settings_[i] = static_cast<std::int16_t>(settings[i].get(device));
   }
@@ -155,7 +161,7 @@ int KernelState::threads() const { return device_ == c10::kCPU ? settings_[0] : 
 void KernelState::apply(const KernelState& current) const {
   c10::impl::_force_tls_local_dispatch_key_set(keys_);
   c10::AutogradState::set_tls_state(autograd_);
-  const auto settings = settings_for(device_);
+  const auto settings = settings_for(device_, pointwise_);
   for (std::size_t i = 0; i < settings.size(); ++i) {
     if (settings_[i] != current.settings_[i]) settings[i].set(device_, settings_[i]);
   }

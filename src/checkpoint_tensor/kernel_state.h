@@ -12,8 +12,9 @@ namespace dtr::checkpoint_tensor {
 // Everything besides its arguments and its generator that can change what a kernel computes.
 class KernelState {
  public:
-  // Reads this thread's state, and the process's settings that matter on `device`.
-  explicit KernelState(c10::DeviceType device);
+  // Reads this thread's state, and the process's settings that matter on `device`. Most concern
+  // libraries that a pointwise operator does not use.
+  KernelState(c10::DeviceType device, bool pointwise);
 
   // Applies a state while it exists. Process-wide settings are touched only if they have changed.
   class Guard;
@@ -26,6 +27,7 @@ class KernelState {
   void apply(const KernelState& current) const;
 
   c10::DeviceType device_;
+  bool pointwise_;
   c10::impl::LocalDispatchKeySet keys_;
   c10::AutogradState autograd_;
   std::array<std::int16_t, kMaxSettings> settings_{};
@@ -33,7 +35,8 @@ class KernelState {
 
 class KernelState::Guard {
  public:
-  explicit Guard(const KernelState& state) : applied_(state), before_(state.device_) {
+  explicit Guard(const KernelState& state)
+      : applied_(state), before_(state.device_, state.pointwise_) {
     applied_.apply(before_);
   }
   Guard(const Guard&) = delete;

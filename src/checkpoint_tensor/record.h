@@ -5,6 +5,7 @@
 #include <c10/core/impl/SizesAndStrides.h>
 
 #include "checkpoint_tensor/kernel_state.h"
+#include "checkpoint_tensor/recycled.h"
 #include "checkpoint_tensor/stack.h"
 #include "engine/graph.h"
 
@@ -30,11 +31,12 @@ struct TensorArgument {
   c10::impl::SizesAndStrides layout;
 };
 
-struct Record final : engine::Payload {
+struct Record final : engine::Payload, Recycled<Record> {
   static constexpr int kNone = -1;
 
-  Record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Device device)
-      : op(op), keys(keys), device(device), state(device.type()) {}
+  Record(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Device device,
+         bool pointwise)
+      : op(op), keys(keys), device(device), state(device.type(), pointwise) {}
 
   // Runs the operator over `inputs`, one storage for each of the engine operator's inputs, and
   // returns the storages of its result tensors, in order.
@@ -44,7 +46,7 @@ struct Record final : engine::Payload {
   c10::DispatchKeySet keys;
   c10::Device device;
   KernelState state;
-  std::vector<c10::IValue> arguments;  // Undefined at the places of `tensors`.
+  c10::SmallVector<c10::IValue, 3> arguments;  // Undefined at the places of `tensors`.
   c10::SmallVector<TensorArgument, 2> tensors;
   // For each of the engine operator's outputs, its index among the result tensors, or kNone if it
   // overwrites an input.

@@ -5,12 +5,13 @@
 #include <optional>
 
 #include "checkpoint_tensor/checkpoint_storage.h"
+#include "checkpoint_tensor/recycled.h"
 
 namespace dtr::checkpoint_tensor {
 
 // Where the buffer of a recomputable value is: in its storage while the program holds one, else
 // here.
-class Slot final : public engine::Payload {
+class Slot final : public engine::Payload, public Recycled<Slot> {
  public:
   Slot(const c10::intrusive_ptr<CheckpointStorage>& storage, std::optional<c10::Stream> stream)
       : stream(stream), storage_(Weak(storage)) {}

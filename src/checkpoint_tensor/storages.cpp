@@ -92,6 +92,7 @@ void Runtime::before_write(std::span<c10::StorageImpl* const> storages) {
 
 // Either copies the old bytes, or keeps what was computed from them, whichever takes less memory.
 // All copies count, since an optimizer that writes one small weight goes on to write them all.
+// Near a tie keeping wins, because replays need room too.
 void Runtime::protect(std::span<c10::StorageImpl* const> storages) {
   std::vector<engine::Value*> written;
   Bytes bytes = held_.copied_bytes();
@@ -103,7 +104,7 @@ void Runtime::protect(std::span<c10::StorageImpl* const> storages) {
   }
   if (written.empty()) return;
   // A copy that is captured in a graph would not be made now.
-  if (bytes > engine_.recomputable_bytes() || device_.is_capturing()) {
+  if (bytes > engine_.recomputable_bytes() / 3 * 2 || device_.is_capturing()) {
     keep_all(nearest_live_dependents(std::move(written)));
   }
   for (const c10::StorageImpl* storage : storages) {

@@ -61,8 +61,13 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
   }
 
   if (!results.empty()) {
-    auto* op = new Operator{
-        .name = info.name, .cost = info.cost, .id = next_id_, .payload = std::move(payload)};
+    Operator* op = spare_operators_.take();
+    *op = {.name = info.name,
+           .cost = info.cost,
+           .inputs = std::move(op->inputs),
+           .outputs = std::move(op->outputs),
+           .id = next_id_,
+           .payload = std::move(payload)};
     ++operator_count_;
     op->inputs.reserve(inputs.size() + externals.size());
     for (const auto group : {inputs, externals}) {
@@ -172,13 +177,16 @@ Value& Engine::add_value(Bytes bytes, std::unique_ptr<Payload> payload) {
     slot = free_slots_.back();
     free_slots_.pop_back();
   }
-  return *values_.emplace_back(new Value{.id = next_id_++,
-                                         .bytes = bytes,
-                                         .last_use = now(),
-                                         .live = true,
-                                         .slot = slot,
-                                         .index = values_.size(),
-                                         .payload = std::move(payload)});
+  Value* value = spare_values_.take();
+  *value = {.id = next_id_++,
+            .bytes = bytes,
+            .consumers = std::move(value->consumers),
+            .last_use = now(),
+            .live = true,
+            .slot = slot,
+            .index = values_.size(),
+            .payload = std::move(payload)};
+  return *values_.emplace_back(value);
 }
 
 void Engine::mark_dead(Value& value) {
@@ -207,7 +215,8 @@ void Engine::collect(Value& value) {
   values_[value.index] = values_.back();
   values_[value.index]->index = value.index;
   values_.pop_back();
-  delete &value;
+  value.payload.reset();
+  spare_values_.give(&value);
 }
 
 void Engine::collect(Operator& op) {
@@ -219,7 +228,7 @@ void Engine::collect(Operator& op) {
 
 void Engine::drain_garbage() {
   while (!garbage_.empty()) {
-    const std::unique_ptr<Operator> op(garbage_.back());
+    Operator* op = garbage_.back();
     garbage_.pop_back();
     --operator_count_;
     for (const Operator::Input& input : op->inputs) {
@@ -230,6 +239,10 @@ void Engine::drain_garbage() {
       consumers.pop_back();
       collect(*input.value);
     }
+    op->inputs.clear();
+    op->outputs.clear();
+    op->payload.reset();
+    spare_operators_.give(op);
   }
 }
 

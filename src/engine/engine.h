@@ -10,6 +10,7 @@
 #include "engine/backend.h"
 #include "engine/graph.h"
 #include "engine/policy.h"
+#include "engine/spares.h"
 #include "engine/trace.h"
 
 namespace dtr::engine {
@@ -151,6 +152,8 @@ class Engine {
   bool pending_exposed_ = false;  // Whether pending values are evictable too.
   std::uint64_t visits_ = 0;
   std::vector<Operator*> garbage_;
+  Spares<Value> spare_values_;
+  Spares<Operator> spare_operators_;
   Event event_;  // Reused, so that reporting allocates nothing.
 };
 

@@ -252,6 +252,7 @@ void Call::hand_over_written() {
 
 void Call::settle() {
   tensors_.unmark();
+  record_.reset();
   for (engine::Value* value : std::exchange(new_externals_, {})) runtime_->engine().release(*value);
   runtime_->limiter().set_operator({});
   runtime_->leave();

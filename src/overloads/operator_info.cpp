@@ -85,12 +85,14 @@ bool writes_an_address_twice(const OperatorInfo& info, std::span<const c10::IVal
 OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     : handle(op),
       name(engine::intern(c10::toString(op.operator_name()))),
-      name_hash(std::hash<std::string_view>()(name)),
+      name_hash(std::hash<std::string>()(name.starts_with("aten::") ? std::string(name)
+                                                                    : c10::str(op.schema()))),
       quirks(quirks_of(op.operator_name().name)),
       arithmetic(arithmetic_of(op.operator_name().name)),
       is_backward(name.find("_backward") != std::string_view::npos),
       is_builtin(name.starts_with("aten::")),
       is_mutable(op.schema().is_mutable()),
+      is_pointwise(is_builtin && op.hasTag(at::Tag::pointwise)),
       argument_count(op.schema().arguments().size()),
       return_count(op.schema().returns().size()),
       trusted(is_builtin),

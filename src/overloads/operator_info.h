@@ -24,13 +24,14 @@ struct OperatorInfo {
   bool is_reproducible(c10::Device device, std::span<const c10::IValue> arguments) const;
 
   c10::OperatorHandle handle;
-  std::string_view name;  // "aten::add.Tensor"
-  std::uint64_t name_hash;
+  std::string_view name;    // "aten::add.Tensor"
+  std::uint64_t name_hash;  // For a custom operator, of its schema: it may be defined anew.
   unsigned quirks;
   Treatment treatment = Treatment::kCall;
   Arithmetic arithmetic = Arithmetic::kLittle;
   bool is_backward;
   bool is_builtin;
+  bool is_pointwise;
   bool is_mutable;
   std::size_t argument_count;
   std::size_t return_count;

@@ -107,7 +107,7 @@ bool Call::is_state_update() const {
 
 void Call::begin_record() {
   const c10::Device device = runtime_->device().id();
-  record_ = std::make_unique<Record>(info_.handle, keys_, device);
+  record_ = std::make_unique<Record>(info_.handle, keys_, device, info_.is_pointwise);
   record_->stream = stream_;
   record_->generator_argument = info_.generator;
   record_->arguments.assign(values().begin(), values().end());
