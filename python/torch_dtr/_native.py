@@ -44,6 +44,6 @@ def _resize_storage_safely(self: torch.UntypedStorage, size: int) -> torch.Untyp
 
 # FSDP frees weights this way while results computed from them may be evicted. It is the one write
 # that PyTorch announces to nobody, and so the one thing of torch's that we wrap.
-torch.UntypedStorage.resize_ = _resize_storage_safely  # type: ignore[method-assign]
+torch.UntypedStorage.resize_ = _resize_storage_safely  # type: ignore[assignment, method-assign]
 
 __all__ = ["_C", "BudgetExceeded", "Stats", "cmake_prefix_path"]

@@ -31,8 +31,8 @@ struct OperatorInfo {
   Arithmetic arithmetic = Arithmetic::kLittle;
   bool is_backward;
   bool is_builtin;
-  bool is_pointwise;
   bool is_mutable;
+  bool is_pointwise;
   std::size_t argument_count;
   std::size_t return_count;
   // Whether it returns a tensor that is none of its arguments.
