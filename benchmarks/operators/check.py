@@ -1,0 +1,43 @@
+"""Checks one entry of PyTorch's databases, in one dtype. Runs in a worker."""
+
+import random
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from .comparison import Row, compare
+from .observers import Census, SchemaAudit
+from .samples import samples_of
+from .snapshots import tensors_in
+from .trials import trials_of
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    dtype: str
+    samples: int | None  # How many to choose. None is all.
+    observed: int  # How many of those also run under the dispatch modes.
+    seed: int
+
+
+def check(cell: Cell) -> Row:
+    warnings.simplefilter("ignore")
+    torch.manual_seed(cell.seed)
+    random.seed(cell.seed)
+    makers = list(enumerate(samples_of(cell.name, getattr(torch, cell.dtype))))
+    random.Random(f"{cell.name} {cell.dtype} {cell.seed}").shuffle(makers)
+    row, audit, census = Row(), SchemaAudit(), Census()
+    observed = 0
+    for index, make in makers[: cell.samples]:
+        sample = make()
+        observe = observed < cell.observed and all(t.numel() for t in tensors_in(sample.args))
+        observed += observe
+        row.samples += 1
+        for kind, trial in trials_of(sample).items():
+            compare(row, f"sample {index}, {kind}", trial)
+            if observe:  # A mode changes some of autograd's formulas, so both runs are in one.
+                compare(row, f"sample {index}, {kind}, in a mode", trial, audit, census)
+    row.fates, row.undeclared = dict(census.fates), audit.findings
+    return row
