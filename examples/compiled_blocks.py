@@ -6,6 +6,8 @@ python examples/compiled_blocks.py --budget 32MiB
 """
 
 import argparse
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +33,8 @@ def make_model() -> nn.Sequential:
     return nn.Sequential(*(Block() for _ in range(8)))
 
 
-def compile_norms(model: nn.Sequential, backend: str) -> None:
-    for block in model:
+def compile_norms(blocks: Iterable[Any], backend: str) -> None:
+    for block in blocks:
         block.norm = torch.compile(block.norm, backend=backend)
 
 

@@ -47,7 +47,7 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(options.model)
+    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(options.model)
     if options.lora:
         model = add_lora(model)
 
