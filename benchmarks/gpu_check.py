@@ -1,6 +1,7 @@
 """The tests and measurements of scripts/gpu-check, which builds the package and then runs this."""
 
 import argparse
+import gc
 import os
 import subprocess
 import sys
@@ -17,22 +18,22 @@ import torch_dtr as dtr
 from benchmarks.measure import UNREACHED_LIMIT, Method, Subject, plain
 from benchmarks.report import Report
 from models import language, vision
-from models.workload import Recipe, Workload
+from models.workload import Batch, Recipe, Workload
 
 _ROOT = Path(__file__).parents[1]
-_ROUNDS = 9
 _BISECTIONS = 3
 _MOST_DOUBLINGS = 4
 _SPARE_ROOM = 1.25  # The search for the largest batch gets this times the plain step's growth.
 _REFERENCE_CARD = 80 << 30  # Batches are scaled down for a smaller one.
 
 
+def _images(count: int, side: int, classes: int) -> Batch:
+    return torch.randn(count, 3, side, side), torch.randint(classes, (count,))
+
+
 def _resnet50(share: float) -> Recipe:
-    images = max(8, int(256 * share))
-    return replace(
-        vision.resnet50(tiny=False),
-        draw_batch=lambda: (torch.randn(images, 3, 224, 224), torch.randint(1000, (images,))),
-    )
+    draw_batch = partial(_images, max(8, int(256 * share)), 224, 1000)
+    return replace(vision.resnet50(tiny=False), draw_batch=draw_batch)
 
 
 def _llama(share: float) -> Recipe:
@@ -52,7 +53,8 @@ def _llama(share: float) -> Recipe:
 
 def _recipes(device: torch.device, tiny: bool) -> Iterator[tuple[str, Recipe]]:
     if tiny:
-        yield from {"resnet50": vision.resnet50(tiny), "llama": language.llama(tiny)}.items()
+        yield "resnet50", replace(vision.resnet50(tiny), draw_batch=partial(_images, 8, 64, 10))
+        yield "llama", language.llama(tiny)
         return
     share = min(1, torch.accelerator.get_memory_info(device)[1] / _REFERENCE_CARD)
     for name, make in [("resnet50", _resnet50), ("llama", _llama)]:
@@ -62,12 +64,14 @@ def _recipes(device: torch.device, tiny: bool) -> Iterator[tuple[str, Recipe]]:
 
 
 class HostTraining(Subject):
-    """Optimizer steps in bf16 on the CPU, which stands in for a GPU in a rehearsal."""
+    """Optimizer steps on the CPU, which stands in for a GPU in a rehearsal."""
 
     def __init__(self, name: str, recipe: Recipe, device: torch.device) -> None:
         self.name = name
         self.device = device
-        self.workload = Workload(recipe, device, torch.bfloat16)
+        # Most CPUs take many times longer over a convolution in bf16.
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.workload = Workload(recipe, device, dtype)
         self.batch = self.workload.batch()
         self.step()  # Creates the optimizer's state.
 
@@ -177,7 +181,7 @@ def _run_tests(device: torch.device, report: Report) -> None:
     report.check("exactness tests", summary, "all pass", result.returncode == 0)
 
 
-def _compare(training: HostTraining, report: Report) -> None:
+def _compare(training: HostTraining, rounds: int, report: Report) -> None:
     checkpoint: Method = training.workload.checkpointed
     plain_peak, limit = (training.peaks(m)["allocated_peak_bytes"] for m in (plain, checkpoint))
     methods = {
@@ -186,7 +190,7 @@ def _compare(training: HostTraining, report: Report) -> None:
         "checkpoint": checkpoint,
         "dtr at checkpoint's peak": training.budget(limit),
     }
-    runs = training.interleave(methods, _ROUNDS)
+    runs = training.interleave(methods, rounds)
     rows = [
         {"model": training.name, "method": name, "batch": len(training.batch[0])}
         | runs[name].relative_to(runs["plain"])
@@ -212,10 +216,13 @@ def measure(device: torch.device, tiny: bool, report: Report, output: Path) -> N
     kind = HostTraining if device.type == "cpu" else DeviceTraining
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     for name, recipe in _recipes(device, tiny):
+        gc.collect()
+        gc.freeze()  # Or the collection before each step would walk all of transformers.
         print(f"Measuring {name}", flush=True)
         try:
-            _compare(kind(name, recipe, device), report)
+            _compare(kind(name, recipe, device), 2 if tiny else 9, report)
         finally:
+            gc.unfreeze()
             for row in report.rows:
                 row["device"] = card
             report.save(output)

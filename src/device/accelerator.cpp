@@ -151,6 +151,8 @@ class Accelerator final : public Device {
 
   std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
                                   CallStatistics& statistics) override {
+    if (!timer.event && pending_.empty()) return std::nullopt;
+    const c10::DeviceGuard guard(id());  // See mark.
     if (timer.event && pending_.size() < kMaxPending) {
       pending_.push_back({std::move(*timer.event), mark(), signature});
     }
@@ -174,6 +176,8 @@ class Accelerator final : public Device {
   Stat allocated() { return allocator_.getDeviceStats(id().index()).allocated_bytes[kAllPools]; }
 
   c10::Event mark() {
+    // Or torch 2.11 switches to our device and back, which makes a context on the one it left.
+    const c10::DeviceGuard guard(id());
     c10::Event event(id().type(), timing_flag<c10::EventFlag>());
     event.record(backend_.getStream(id()));
     return event;

@@ -110,7 +110,8 @@ void Call::prepare() {
     engine::Engine& engine = runtime_->engine();
     runtime_->untracked().report();
     const std::int64_t replays = engine.counters().recomputed_ops;
-    engine.begin_call(inputs_, signature_);
+    // No plan knows the signature 0, so none replays anything during capture.
+    engine.begin_call(inputs_, capturing_ ? 0 : signature_);
     try {
       if (!device.announces_allocations() && !capturing_) reserve_memory();
       if (stream_) await_replays();

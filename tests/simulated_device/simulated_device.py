@@ -4,6 +4,7 @@ Importing it makes "simulated" the process's accelerator for good. CTest runs it
 ctest --test-dir BUILD -R simulated_device --output-on-failure
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -67,10 +68,12 @@ def _register():
 
 
 _register()
+atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
 
 
 @pytest.fixture(autouse=True)
 def _no_faults():
     yield
     gc.collect()
+    gc.freeze()  # Or each collection would walk all of torch and transformers again.
     assert take_faults() == []
