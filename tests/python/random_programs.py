@@ -116,13 +116,17 @@ SURGERY = [
     "with freed({x}): see({stranger})",
     "see({x}.tolist())",
     "see({x}.numpy(force=True).tobytes())",
-    "{new} = torch.from_numpy({x}.numpy(force=True))",
-    # After numpy(), PyTorch refuses to resize the storage from under the borrower.
-    "{new} = torch.from_dlpack({x}.detach().resolve_conj().resolve_neg()); {x}.numpy(force=True)",
 ]
-# Older releases cannot report that a plain tensor's pointer was taken.
+# Older releases cannot report that a plain tensor's pointer was taken, to be written through later.
 if torch.__version__ >= "2.13":
-    SURGERY += ["arrays.append({x}.numpy(force=True))", "for array in arrays: array *= 2"]
+    SURGERY += [
+        "{new} = torch.from_numpy({x}.numpy(force=True))",
+        # After numpy(), PyTorch refuses to resize the storage from under the borrower.
+        "{new} = torch.from_dlpack({x}.detach().resolve_conj().resolve_neg()); "
+        "{x}.numpy(force=True)",
+        "arrays.append({x}.numpy(force=True))",
+        "for array in arrays: array *= 2",
+    ]
 GRADIENTS = [
     "{x}.abs().sum().backward()",
     "({x} * {y}).abs().sum().backward(retain_graph=True)",
