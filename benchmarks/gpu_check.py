@@ -16,7 +16,7 @@ import transformers
 
 import torch_dtr as dtr
 from benchmarks.measure import UNREACHED_LIMIT, Method, Subject, plain
-from benchmarks.report import Report
+from benchmarks.report import Report, Row
 from models import language, vision
 from models.workload import Batch, Recipe, Workload
 
@@ -191,7 +191,7 @@ def _compare(training: HostTraining, rounds: int, report: Report) -> None:
         "dtr at checkpoint's peak": training.budget(limit),
     }
     runs = training.interleave(methods, rounds)
-    rows = [
+    rows: list[Row] = [
         {"model": training.name, "method": name, "batch": len(training.batch[0])}
         | runs[name].relative_to(runs["plain"])
         | ({} if runs[name].failure else training.peaks(method))

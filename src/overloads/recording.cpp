@@ -95,6 +95,8 @@ bool Call::can_record() const {
 bool Call::is_state_update() const {
   if (!in_no_grad_block()) return false;
   if (info_.has(kShapeOnly)) return true;
+  // An accelerator's optimizers work on lists, where a record would copy each small tensor.
+  if (stream_ && info_.name.starts_with("aten::_foreach_")) return true;
   if (!tensors_.any([](const Argument& a) { return a.written && a.managed() != nullptr; })) {
     return false;
   }

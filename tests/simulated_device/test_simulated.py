@@ -62,6 +62,22 @@ def test_training_never_waits_for_the_device():
     assert len(threads - {threading.get_ident()}) == 1
 
 
+def test_an_optimizer_launches_no_more_kernels_under_a_budget():
+    model, batch = network()
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+
+    def kernels():
+        step(model, batch)
+        before = count("kernels")
+        optimizer.step()
+        return count("kernels") - before
+
+    kernels()
+    plain = kernels()
+    with dtr.budget("1GiB"):
+        assert kernels() == plain
+
+
 def test_costs_come_from_the_devices_clock():
     source = ones(16 * 1000)
     with dtr.budget(None):
