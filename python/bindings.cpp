@@ -41,6 +41,14 @@ dtr::Limit to_limit(const std::optional<std::string>& text) {
   return text ? dtr::Limit(*text) : dtr::Limit(std::nullopt);
 }
 
+using StatsTuple = std::tuple<std::optional<std::int64_t>, std::int64_t, std::int64_t, std::int64_t,
+                              std::int64_t, std::int64_t, double, double, double>;
+
+auto fields(dtr::Stats& s) {
+  return std::tie(s.limit_bytes, s.peak_bytes, s.evictions, s.recomputed_ops, s.overshoots,
+                  s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds);
+}
+
 void bind_budgets(py::module_& module) {
   using dtr::Options;
   using dtr::Stats;
@@ -58,6 +66,12 @@ void bind_budgets(py::module_& module) {
       .def_readonly("compute_seconds", &Stats::compute_seconds)
       .def_readonly("recompute_seconds", &Stats::recompute_seconds)
       .def_readonly("search_seconds", &Stats::search_seconds)
+      .def(py::pickle([](Stats stats) { return py::make_tuple(StatsTuple(fields(stats))); },
+                      [](const py::tuple& state) {
+                        Stats stats;
+                        fields(stats) = state[0].cast<StatsTuple>();
+                        return stats;
+                      }))
       .def("__repr__", [](const Stats& stats) { return c10::str(stats); });
 
   py::class_<Options>(module, "Options")
@@ -102,6 +116,7 @@ void bind_tensors(py::module_& module) {
   module.def("evict_all", &dtr::evict_all);
   module.def("allow_replay", &dtr::allow_replay);
   module.def("before_resize", &dtr::internal::before_resize);
+  module.def("note_lent", &dtr::internal::note_lent);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);
   module.def("describe_operator", &dtr::internal::describe_operator);
   module.def("history_size", &dtr::internal::history_size);

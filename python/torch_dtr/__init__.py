@@ -5,6 +5,7 @@ with torch_dtr.budget("8GiB") as run:
 print(run.stats)
 """
 
+from . import _announce
 from ._budget import (
     Run,
     annotate_log,
@@ -17,6 +18,8 @@ from ._budget import (
 from ._build_info import VERSION as __version__  # noqa: N811
 from ._native import BudgetExceeded, Stats, cmake_prefix_path
 from ._tensors import allow_replay, checkpoint, decheckpoint, evict, is_checkpoint, is_evicted, pin
+
+_announce.install()
 
 __all__ = [
     "BudgetExceeded",

@@ -1,9 +1,10 @@
 """Runs an unedited script under a memory budget."""
 
 import argparse
+import atexit
 import os
-import runpy
 import sys
+import types
 from pathlib import Path
 
 import torch
@@ -52,7 +53,7 @@ def main() -> None:
     parser = _parser()
     options = parser.parse_args()
     script = Path(options.script)
-    if not script.exists():
+    if not script.is_file():
         parser.error(f"there is no script {script}")
     try:
         scope = budget(
@@ -67,15 +68,19 @@ def main() -> None:
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
-    # As `python script.py` would have them.
-    sys.argv = [options.script, *options.arguments]
-    sys.path[0] = str(script.resolve().parent)
-    try:
-        runpy.run_path(options.script, run_name="__main__")
-    finally:
+    # Not when the script's body ends: its threads and exit handlers are still to run.
+    @atexit.register
+    def finish() -> None:
         scope.__exit__(None, None, None)
         if not options.quiet:
             print(run.stats, file=sys.stderr)
+
+    # As `python script.py` would have them. runpy would take __main__ back at the end.
+    sys.argv = [options.script, *options.arguments]
+    sys.path[0] = str(script.resolve().parent)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = str(script.absolute())
+    exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """Budgets and their logs."""
 
 import contextlib
+import inspect
 import threading
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from ._native import _C, Stats
 from ._options import Device, Limit, LogPath, to_device, to_log_path, to_options
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Run:
@@ -56,18 +60,18 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         profile: str | None = None,
         replay_nondeterministic: bool | None = None,
     ) -> None:
-        self._limit, self._options = to_options(
-            limit,
-            device,
-            log,
-            policy=policy,
-            strict=strict,
-            max_slowdown=max_slowdown,
-            min_bytes=min_bytes,
-            profile=profile,
-            replay_nondeterministic=replay_nondeterministic,
-        )
-        self._log = log
+        self._limit = limit
+        self._options: dict[str, Any] = {
+            "device": device,
+            "policy": policy,
+            "strict": strict,
+            "log": log,
+            "max_slowdown": max_slowdown,
+            "min_bytes": min_bytes,
+            "profile": profile,
+            "replay_nondeterministic": replay_nondeterministic,
+        }
+        self._arguments()  # Mistakes show where they are made.
         # A decorated function may call itself, and may run on several threads.
         self._open: list[tuple[int, _C.Budget]] = []
         self._last: Run | None = None
@@ -77,10 +81,28 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         """The figures of its latest use."""
         return Stats() if self._last is None else self._last.stats
 
+    def _arguments(self) -> tuple[str | None, _C.Options]:
+        # Anew for each use, as a decorator is made before the rank is known.
+        return to_options(self._limit, **self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open": [], "_last": None}
+
+    def __call__(self, function: _Function) -> _Function:
+        lazy = (
+            inspect.isgeneratorfunction,
+            inspect.iscoroutinefunction,
+            inspect.isasyncgenfunction,
+        )
+        if any(is_lazy(function) for is_lazy in lazy):
+            raise TypeError(
+                "a generator or coroutine runs after its call has returned, and so would miss the "
+                "budget; use `with torch_dtr.budget(...)` inside it"
+            )
+        return super().__call__(function)
+
     def __enter__(self) -> Run:
-        if self._log is not None:  # A decorator is made before the rank is known.
-            self._options.log = to_log_path(self._log)
-        native = _C.Budget(self._limit, self._options)
+        native = _C.Budget(*self._arguments())
         self._open.append((threading.get_ident(), native))
         self._last = run = Run(native)
         return run
@@ -99,8 +121,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
 
 def set_memory_budget(limit: Limit, **options: Any) -> Run:
     """Like `budget`, without a block: it holds until the next call, or `unset_memory_budget`."""
-    checked = budget(limit, **options)
-    return Run(_C.set_memory_budget(checked._limit, checked._options))
+    return Run(_C.set_memory_budget(*budget(limit, **options)._arguments()))
 
 
 def unset_memory_budget() -> None:

@@ -1,6 +1,5 @@
 """Loads the compiled library, after checking that it fits the installed torch."""
 
-import functools
 from pathlib import Path
 
 import torch
@@ -32,18 +31,5 @@ Stats = _C.Stats
 
 #: For CMAKE_PREFIX_PATH, so that find_package(dtr) finds the installed library.
 cmake_prefix_path = str(Path(__file__).parent)
-
-_resize_storage = torch.UntypedStorage.resize_
-
-
-@functools.wraps(_resize_storage)
-def _resize_storage_safely(self: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-    _C.before_resize(self)
-    return _resize_storage(self, size)  # type: ignore[no-any-return]
-
-
-# FSDP frees weights this way while results computed from them may be evicted. It is the one write
-# that PyTorch announces to nobody, and so the one thing of torch's that we wrap.
-torch.UntypedStorage.resize_ = _resize_storage_safely  # type: ignore[assignment, method-assign]
 
 __all__ = ["_C", "BudgetExceeded", "Stats", "cmake_prefix_path"]

@@ -33,9 +33,9 @@ def to_limit(limit: Limit) -> str | None:
     """The library reads limits as text, and its error lists the accepted forms."""
     if limit is None or isinstance(limit, str):
         return limit
-    # Below one, a number was meant as a share, and is better refused than taken as no bytes.
-    is_share = isinstance(limit, float) and 0 < limit < 1
-    if isinstance(limit, numbers.Real) and not is_share:
+    # A small float was meant as a share or as gigabytes, and is better refused than taken as bytes.
+    lacks_unit = isinstance(limit, float) and 0 < limit < 1024
+    if isinstance(limit, numbers.Real) and not lacks_unit:
         return str(limit)
     return f"{type(limit).__name__} {limit!r}"
 

@@ -1,7 +1,7 @@
 // What the Python package needs of the library besides <dtr/dtr.h>.
 #pragma once
 
-#include <c10/core/Storage.h>
+#include <ATen/core/Tensor.h>
 #include <dtr/export.h>
 
 #include <exception>
@@ -26,6 +26,8 @@ DTR_API void set_interpreter_hooks(const InterpreterHooks& hooks);
 DTR_API void validate(const Options& options);
 // To be called before a storage is resized, which PyTorch does without any operator.
 DTR_API void before_resize(const c10::Storage& storage);
+// To be called when a tensor's memory is exported through DLPack.
+DTR_API void note_lent(const at::Tensor& tensor);
 DTR_API void set_evict_after_every_call(bool on);
 DTR_API std::string describe_operator(const std::string& name);
 // The values and operators that all engines hold.

@@ -56,6 +56,12 @@ void before_resize(const c10::Storage& storage) {
   if (Runtime::any_active()) Runtime::before_write({&impl, 1});
 }
 
+void note_lent(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const Lock lock;
+  if (storage) checkpoint_tensor::HeldInputs::note_lent(storage);
+}
+
 void set_evict_after_every_call(bool on) { overloads::set_evict_after_every_call(on); }
 
 std::string describe_operator(const std::string& name) {

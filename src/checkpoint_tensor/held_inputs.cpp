@@ -4,6 +4,7 @@
 #include <c10/util/hash.h>
 
 #include <cstring>
+#include <unordered_map>
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/lock.h"
@@ -17,6 +18,13 @@ namespace {
 const char* address(const c10::Storage& storage) {
   return static_cast<const char*>(
       storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
+}
+
+// The weak references keep other storages from taking these addresses.
+auto& lent() {
+  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
+  static auto* const storages = new std::unordered_map<const c10::StorageImpl*, Weak>;
+  return *storages;
 }
 
 // Hashes a few words spread over host memory: enough to notice that it was refilled.
@@ -148,9 +156,8 @@ c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reade
   const Held& input = held(value);
   TORCH_CHECK(input.is_intact(), "torch_dtr cannot recompute a result of ", reader,
               ": one of its inputs has since been changed or freed without PyTorch's knowledge, "
-              "through a raw pointer, by another process or by a thread outside the budget. Pass "
-              "the model a clone() of that tensor, or call torch_dtr.pin() on what is computed "
-              "from it.");
+              "through a raw pointer, by another process or by a thread outside the budget. Make "
+              "a clone() of that tensor, call torch_dtr.pin() on it, and use it instead.");
   const char* copy = static_cast<const char*>(input.copy.get());
   const char* data = input.storage ? address(input.storage)
                                    : (copy == nullptr ? nullptr : copy + input.copy_origin);
@@ -174,17 +181,31 @@ bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
   if (const auto* ours = CheckpointStorage::from(storage); ours != nullptr && ours->exposed) {
     return true;
   }
-  // Borrowing memory, or lending it to NumPy, makes a storage unresizable.
-  if (storage->resizable()) return false;
   const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
-  if (storage->allocator() != nullptr && storage->allocator()->is_simple_data_ptr(data)) {
-    // It was lent. An array that still exists is a holder that we cannot account for.
+  // Borrowing memory, or lending it to NumPy, makes a storage unresizable.
+  const bool borrowed = !storage->resizable() && (storage->allocator() == nullptr ||
+                                                  !storage->allocator()->is_simple_data_ptr(data));
+  if (!borrowed) {
+    if (storage->resizable() && lent().count(storage) == 0) return false;
+    // An array that still exists is a holder that we cannot account for.
     const std::size_t known = 1 + (tensor.is_view() ? 1 : 0) + (find(storage) != nullptr ? 1 : 0);
     return holders(*storage) > known;
   }
-  // Loaded weights are often borrowed or mapped, but nothing writes them that way, and copies would
-  // double them.
-  return !tensor.requires_grad() && at::MapAllocator::fromDataPtr(data) == nullptr;
+  // Loaded weights are often borrowed or privately mapped, but nothing writes them that way, and
+  // copies would double them.
+  const auto* mapping = at::MapAllocator::fromDataPtr(data);
+  constexpr int kShared = at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM;
+  if (mapping != nullptr && (mapping->flags() & kShared) == 0) return false;
+  return !tensor.requires_grad() || !(tensor.is_view() ? tensor._base() : tensor).is_leaf();
+}
+
+void HeldInputs::note_lent(const c10::Storage& storage) {
+  static std::size_t next_sweep = 0;
+  if (lent().size() >= next_sweep) {
+    std::erase_if(lent(), [](const auto& entry) { return entry.second.expired(); });
+    next_sweep = 2 * lent().size() + 1;
+  }
+  lent().emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
 }
 
 }  // namespace dtr::checkpoint_tensor

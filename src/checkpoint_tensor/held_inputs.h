@@ -48,6 +48,8 @@ class HeldInputs {
   static Bytes bytes_held_for_history(const engine::Value& value);
   // Whether the tensor's memory can be written without any sign.
   bool is_exposed(const at::TensorBase& tensor) const;
+  // For a way of lending memory that, unlike numpy(), leaves no mark on the storage.
+  static void note_lent(const c10::Storage& storage);
 
   // A storage calls only once, and kernels that merely read use up that call. This renews it.
   void rewatch();

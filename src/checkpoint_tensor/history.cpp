@@ -14,8 +14,13 @@ constexpr Bytes kBookkeepingPerValue = 1024;
 constexpr Bytes kFreeDeadValues = 1024;
 
 constexpr std::size_t kLeastCallsBetweenLooks = 512;
-// Reading this many bytes takes an operator far longer than a look takes for one value.
-constexpr Bytes kHeldBytesPerValue = Bytes{16} * 1024;
+// Reading this many bytes takes an operator longer than a look takes for one value.
+constexpr Bytes kHeldBytesPerValue = 2048;
+constexpr Bytes kLeastBytesWorthALook = 4096;
+// How far from an input its nearest live dependents are sought.
+constexpr std::size_t kMostOperatorsNearInput = 64;
+// A few ties cost little, and evict() should work on `torch.randn(n).sin()`.
+constexpr int kToleratedTies = 3;
 
 void sort_oldest_first(std::vector<Value*>& values) {
   std::sort(values.begin(), values.end(),
@@ -49,21 +54,51 @@ struct Balance {
   }
 };
 
-}  // namespace
-
-std::vector<Value*> nearest_live_dependents(std::vector<Value*> sources) {
-  std::vector<Value*> found;
+// Appends the nearest live dependents. False if it gave up, at more than `most` operators.
+bool find_dependents(std::vector<Value*> sources, std::size_t most, std::vector<Value*>& found) {
   ska::flat_hash_set<const engine::Operator*> seen;
   while (!sources.empty()) {
     const Value* source = sources.back();
     sources.pop_back();
     for (const auto& use : source->consumers) {
       if (!seen.insert(use.op).second) continue;
+      if (seen.size() > most) return false;
       for (const auto& output : use.op->outputs) {
         if (output.value != nullptr) (output.value->live ? found : sources).push_back(output.value);
       }
     }
   }
+  return true;
+}
+
+// The values that take no more memory than an input which is held only to recompute them.
+std::vector<Value*> find_cheaper_than_input(std::span<Value* const> values,
+                                            const std::vector<Bytes>& held) {
+  std::vector<Value*> cheaper;
+  std::vector<Value*> tied;
+  int ties = 0;
+  for (Value* input : values) {
+    std::vector<Value*> dependents;
+    if (held[input->index] < kLeastBytesWorthALook ||
+        !find_dependents({input}, kMostOperatorsNearInput, dependents)) {
+      continue;
+    }
+    Bytes bytes = 0;
+    for (const Value* dependent : dependents) bytes += dependent->bytes;
+    if (bytes > held[input->index]) continue;
+    const bool tie = bytes == held[input->index];
+    ties += tie ? 1 : 0;
+    std::ranges::copy(dependents, std::back_inserter(tie ? tied : cheaper));
+  }
+  if (ties > kToleratedTies) std::ranges::copy(tied, std::back_inserter(cheaper));
+  return cheaper;
+}
+
+}  // namespace
+
+std::vector<Value*> nearest_live_dependents(std::vector<Value*> sources) {
+  std::vector<Value*> found;
+  find_dependents(std::move(sources), std::numeric_limits<std::size_t>::max(), found);
   sort_oldest_first(found);
   return found;
 }
@@ -107,15 +142,17 @@ std::vector<Value*> HistoryTrimmer::find(Moment moment) {
       ++balance.dead_values;
     }
   }
-  std::vector<Value*> found;
+  std::vector<Value*> found = find_cheaper_than_input(values, held);
   for (Value* value : values) {
-    if (!value->live || value->external || value->locks > 0) continue;
+    if (!value->live || value->external) continue;
     const Balance& balance = balances[pieces.root(value->index)];
     // After a step a tie is optimizer state cloned from a gradient that is now stale.
     const bool tie = moment == Moment::kAfterStep && balance.cost() == balance.evictable;
     if (tie || balance.cost() > balance.evictable) found.push_back(value);
   }
+  std::erase_if(found, [](const Value* value) { return value->locks > 0; });
   sort_oldest_first(found);
+  found.erase(std::unique(found.begin(), found.end()), found.end());
   return found;
 }
 

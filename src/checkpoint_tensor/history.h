@@ -15,8 +15,9 @@ std::vector<engine::Value*> nearest_live_dependents(std::vector<engine::Value*> 
 // Note [History that costs more than it saves]
 // A prediction kept from each batch would keep each batch; a state carried from step to step would
 // keep every step. So wherever a connected piece of history holds more memory than evicting all of
-// its live values could free, those values become plain. The budget plays no part in this, which
-// keeps a trace the same at every budget.
+// its live values could free, those values become plain. So do those that are no larger
+// than an input held for their sake alone, such as noise from torch.randn. The budget plays no part
+// in this, which keeps a trace the same at every budget.
 class HistoryTrimmer {
  public:
   HistoryTrimmer(const engine::Engine& engine, const HeldInputs& held)

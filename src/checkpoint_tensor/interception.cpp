@@ -10,11 +10,16 @@ thread_local KernelScope* innermost = nullptr;
 
 }  // namespace
 
-KernelScope::KernelScope() : outer_(std::exchange(innermost, this)) {}
+KernelScope::KernelScope(bool trusted)
+    : outer_(std::exchange(innermost, this)), trusted_(trusted) {}
 
 KernelScope::~KernelScope() { innermost = outer_; }
 
 bool KernelScope::active() { return innermost != nullptr || at::in_parallel_region(); }
+
+bool KernelScope::declares_writes() {
+  return (innermost != nullptr && innermost->trusted_) || at::in_parallel_region();
+}
 
 void KernelScope::note_refusal(std::exception_ptr refusal) {
   if (innermost == nullptr || innermost->refusal_) return;

@@ -19,13 +19,15 @@ inline void set_intercepting(bool on) {
 // Spans a kernel that the runtime has called. The operators that it calls are its own business.
 class KernelScope {
  public:
-  KernelScope();
+  // A kernel that is not `trusted` may write tensors that its schema does not mention.
+  explicit KernelScope(bool trusted = true);
   KernelScope(const KernelScope&) = delete;
   KernelScope& operator=(const KernelScope&) = delete;
   ~KernelScope();
 
   // Whether this thread is in such a kernel, or may be one of its workers.
   static bool active();
+  static bool declares_writes();
 
   // Some kernels catch a refused allocation, switch oneDNN off for good and compute other bits.
   // This undoes the switch and throws the refusal again.
@@ -35,6 +37,7 @@ class KernelScope {
  private:
   c10::impl::ExcludeDispatchKeyGuard exclude_{kDispatchKey};
   KernelScope* outer_;
+  bool trusted_;
   std::exception_ptr refusal_;
   bool had_onednn_ = false;
 };

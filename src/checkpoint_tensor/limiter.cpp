@@ -127,8 +127,13 @@ void Limiter::raise_limit(Bytes limit, const std::string& reason) {
 
 void Limiter::refuse(const std::string& reason) {
   begin_step();
+  const bool intercepted =
+      c10::impl::tls_is_dispatch_key_included(kDispatchKey) || KernelScope::active();
   const std::exception_ptr refusal = make_refusal(
-      "torch_dtr: " + reason + ". Raise the limit, use a smaller batch, or pass strict=False.");
+      "torch_dtr: " + reason + ". Raise the limit, use a smaller batch, or pass strict=False." +
+      (intercepted ? ""
+                   : " Nothing that this thread computes can be evicted until it opens a budget of "
+                     "its own."));
   KernelScope::note_refusal(refusal);
   std::rethrow_exception(refusal);
 }
@@ -142,7 +147,7 @@ std::string Limiter::describe_shortage(Bytes request) {
       " and nothing is left to evict. In use: ",
       format_size(in_use - inputs - held_.copied_bytes()),
       " in tensors that cannot be recomputed (weights, gradients, optimizer state, batches, "
-      "workspace), ",
+      "workspace, and what docs/limits.md lists), ",
       format_size(inputs), " in the inputs of running operators, and ",
       format_size(held_.copied_bytes()), " in copies of inputs that were overwritten");
 }

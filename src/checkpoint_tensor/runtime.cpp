@@ -5,6 +5,8 @@
 
 #include <array>
 
+#include "checkpoint_tensor/autograd_clock.h"
+
 #include "checkpoint_tensor/factories.h"
 #include "checkpoint_tensor/lock.h"
 
@@ -83,6 +85,7 @@ void Runtime::close(Scope& scope) {
   untracked_.report();
   const std::unique_ptr<logger::LogWriter> log = std::move(scope.log);
   scopes_.close(scope);
+  first_later_node_ = next_node_number();
   apply_scopes();
   stop_if_idle();
   if (log) log->flush();
@@ -154,7 +157,9 @@ void Runtime::enter(const Phase& phase) {
   backward_task_ = phase.backward_task;
 
   if (!scopes_.any_open()) {  // See Note [Lingering].
-    const bool late = backward && (phase.reads_checkpoints || limiter_.in_late_backward());
+    const bool late =
+        backward && (limiter_.in_late_backward() ||
+                     (phase.reads_checkpoints && running_node_is_before(first_later_node_)));
     if (late && !limiter_.in_late_backward()) {
       limiter_.reset();
       if (!device_.is_capturing()) static_cast<void>(engine_.make_room(0));

@@ -100,6 +100,7 @@ class Runtime {
   std::vector<Bytes> kernel_highs_;
   std::atomic<bool> active_ = false;
   int open_calls_ = 0;
+  std::uint64_t first_later_node_ = 0;  // Of autograd's graph, after the last scope closed.
   int backward_task_ = -1;
   bool had_backward_ = false;  // In this step.
 };

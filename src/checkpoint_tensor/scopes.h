@@ -43,7 +43,8 @@ struct Scope {
 // People put backward() after the block, as with autocast. So the last scope to close lingers while
 // any of its tensors can be evicted. Nothing new is recorded then, but operators are still
 // intercepted, so that they find their inputs and their writes are seen. The limit is still held,
-// but is strict only in a backward pass over those tensors: other code never asked for a budget.
+// but is strict only in a backward pass over the scope's graph: other code never asked for a
+// budget.
 class Scopes final : private engine::Observer {
  public:
   Scopes(engine::Engine& engine, device::Device& device) : engine_(engine), device_(device) {}

@@ -22,7 +22,7 @@ Spent& spent() {
 }
 
 [[maybe_unused]] void on_mutable_access(c10::StorageImpl* storage) {
-  if (!KernelScope::active()) {
+  if (!KernelScope::declares_writes()) {
     Runtime::before_write({&storage, 1});
     return;
   }

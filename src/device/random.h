@@ -13,7 +13,7 @@ at::Generator default_generator(c10::Device device);
 // Spans the first run of a random operator.
 class FirstDraw {
  public:
-  // `passable` says that the operator has a generator argument.
+  // `passable` says that the operator draws only from its generator argument.
   FirstDraw(at::Generator source, bool passable);
   FirstDraw(const FirstDraw&) = delete;
   FirstDraw& operator=(const FirstDraw&) = delete;

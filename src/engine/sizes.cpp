@@ -40,7 +40,8 @@ std::optional<Bytes> parse_size(std::string_view text) {
   const auto factor = unit_factor(std::string(trim(text.substr(end - text.data()))));
   if (!factor) return std::nullopt;
   // The nudge keeps "4.35 MB" from losing a byte to binary rounding.
-  const double bytes = std::nextafter(number * *factor, HUGE_VAL);
+  const double product = number * *factor;
+  const double bytes = product == std::floor(product) ? product : std::nextafter(product, HUGE_VAL);
   if (!(bytes < static_cast<double>(kNoLimit))) return std::nullopt;
   return static_cast<Bytes>(bytes);
 }

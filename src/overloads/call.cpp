@@ -1,15 +1,11 @@
 #include "overloads/call.h"
 
+#include "checkpoint_tensor/autograd_clock.h"
 #include "checkpoint_tensor/interception.h"
 #include "checkpoint_tensor/slot.h"
 #include "device/random.h"
 #include "overloads/estimates.h"
 #include "overloads/view.h"
-
-// torch/csrc/autograd/graph_task.h declares this too, but includes all of autograd.
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();
-}
 
 namespace dtr::overloads {
 namespace {
@@ -82,7 +78,7 @@ Call::Runtime* Call::choose_runtime() const {
 void Call::prepare() {
   device::Device& device = runtime_->device();
   phase_ = {
-      .backward_task = torch::autograd::get_current_graph_task_id(),
+      .backward_task = checkpoint_tensor::current_backward_task(),
       .extends_graph = info_.returns_new_tensors && c10::GradMode::is_enabled() &&
                        tensors_.any([](const Argument& a) { return a.impl().requires_grad(); }),
       .reads_checkpoints = tensors_.any([](const Argument& a) { return a.managed() != nullptr; })};
@@ -179,9 +175,13 @@ void Call::run_kernel() {
     const bool given = passable && values()[info_.generator].isGenerator();
     draw.emplace(
         given ? values()[info_.generator].toGenerator() : device::default_generator(device.id()),
-        passable);
+        passable && info_.is_builtin);
     if (draw->stand_in().defined()) values()[info_.generator] = draw->stand_in();
-    if (record_) record_->generator = draw->state_before();
+    if (record_) {
+      record_->generator = draw->state_before();
+      // A custom kernel that was given no generator draws from the default one as it likes.
+      if (given || (passable && info_.is_builtin)) record_->generator_argument = info_.generator;
+    }
   }
 
   if (!capturing_) {
@@ -192,7 +192,7 @@ void Call::run_kernel() {
     run_kernel_with_retries(draw ? &*draw : nullptr);
     return;
   }
-  const KernelScope scope;
+  const KernelScope scope(info_.trusted);
   info_.handle.redispatchBoxed(keys_, &stack_);
   // A custom operator may have meant to catch it.
   if (info_.is_builtin) scope.rethrow_swallowed_refusal();

@@ -111,7 +111,6 @@ void Call::begin_record() {
   const c10::Device device = runtime_->device().id();
   record_ = std::make_unique<Record>(info_.handle, keys_, device, info_.is_pointwise);
   record_->stream = stream_;
-  record_->generator_argument = info_.generator;
   record_->arguments.assign(values().begin(), values().end());
   int last_list = -1;
   for (Argument& argument : tensors_) {

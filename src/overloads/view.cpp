@@ -1,6 +1,7 @@
 #include "overloads/view.h"
 
 #include "checkpoint_tensor/interception.h"
+#include "checkpoint_tensor/lock.h"
 #include "checkpoint_tensor/runtime.h"
 #include "checkpoint_tensor/write_watch.h"
 
@@ -30,8 +31,13 @@ void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::St
 void wrap_aliases(std::span<c10::IValue> results) {
   checkpoint_tensor::for_each_tensor(results, [&](const at::Tensor& result, Place place) {
     const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-    if (CheckpointStorage::managed(checkpoint_tensor::peek_storage(impl)) == nullptr ||
-        CheckpointTensorImpl::is(impl) || !is_ordinary(impl)) {
+    auto* storage = CheckpointStorage::managed(checkpoint_tensor::peek_storage(impl));
+    if (storage == nullptr || CheckpointTensorImpl::is(impl) || !is_ordinary(impl)) {
+      return;
+    }
+    if (impl.autograd_meta() != nullptr) {  // We could not carry it over.
+      const checkpoint_tensor::Lock lock;
+      storage->runtime.keep(*storage);
       return;
     }
     checkpoint_tensor::put_tensor(results, place,

@@ -87,10 +87,14 @@ Outcome Workload::simulate(const Budget& budget, std::string_view policy, double
                            engine::Probe* probe) const {
   constexpr double kLongestCountableTime = 0x1p61;
   const double ceiling = kLongestCountableTime / std::max(1.0, static_cast<double>(base_cost));
-  const engine::SimulationOptions options{.limit = budget.resolve(unlimited_peak),
+  const engine::Bytes limit = budget.resolve(unlimited_peak);
+  // The run itself could not see ahead.
+  const bool is_the_recorded_run = policy == log.header.policy && limit == log.header.limit;
+  const engine::SimulationOptions options{.limit = limit,
                                           .policy = engine::find_policy(policy).name,
                                           .max_slowdown = std::min(max_slowdown, ceiling),
-                                          .probe = probe};
+                                          .probe = probe,
+                                          .foresight = !is_the_recorded_run};
   return {this, options.policy, budget, options.limit, engine::simulate(log.trace, options)};
 }
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import warnings
 
 import numpy as np
@@ -171,6 +172,29 @@ def test_code_after_the_block_is_not_refused_memory():
     assert not dtr.is_checkpoint(large)
     assert_same_bits(output, model(x))
     assert run.stats.peak_bytes <= run.stats.limit_bytes
+
+
+def test_a_cached_tensor_does_not_bring_an_old_limit_into_later_training():
+    model, x = network(), batch()
+    with budget(room_for(8)):
+        table = x.cos()
+    loss_of(model(x.repeat(20, 1)).view(20, *x.shape) * table).backward()
+    assert_same_bits(table, x.cos())
+
+
+def test_budgets_and_statistics_can_be_pickled():
+    scope, x = budget("1GiB", policy="lru"), batch()
+    with scope as run:
+        x.sin()
+        twin = pickle.loads(pickle.dumps(scope))
+    assert str(pickle.loads(pickle.dumps(run.stats))) == str(run.stats)
+    with twin as run:
+        assert run.stats.limit_bytes == 1 << 30
+
+
+def test_decorating_a_generator_is_refused():
+    with pytest.raises(TypeError, match="inside it"):
+        budget(None)(lambda: (yield))
 
 
 def test_an_impossible_limit_raises_and_loses_nothing():

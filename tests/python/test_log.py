@@ -42,7 +42,7 @@ def train(steps):
     return run
 
 
-@pytest.mark.parametrize("policy", ["auto", "online", "dtr-eq", "lru", "random"])
+@pytest.mark.parametrize("policy", ["auto", "online", "plan", "dtr-eq", "lru", "random"])
 def test_the_simulator_reproduces_the_run(tmp_path, policy):
     log, work = tmp_path / "run.log", train(5)
     limit = room_for(20)

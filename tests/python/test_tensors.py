@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import ACTIVATION, ROWS, WIDTH, assert_same_bits, batch, budget
+from support import ACTIVATION, ROWS, WIDTH, assert_same_bits, batch, budget, room_for
 
 import torch_dtr as dtr
 from torch_dtr import testing
@@ -127,6 +127,75 @@ def test_a_weight_that_numpy_still_shares_is_copied_and_only_then():
         del array, y
         y = x * weight
         assert dtr.memory_allocated() == before + ACTIVATION
+
+
+@pytest.mark.parametrize("way", ["dlpack", "shared memory"])
+def test_memory_that_was_shared_beforehand_may_be_written(way):
+    x = torch.zeros(ROWS, 1)
+    alias = np.from_dlpack(x) if way == "dlpack" else x.share_memory_().numpy()
+    with budget(None):
+        y = x.repeat(1, WIDTH)
+        assert dtr.evict(y)
+        ctypes.memset(alias.ctypes.data + 12, 1, 8)
+        assert y.count_nonzero() == 0
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="storages report pointers from torch 2.13")
+def test_a_custom_operator_may_write_state_that_is_no_argument():
+    state = torch.zeros(ROWS)
+
+    @torch.library.custom_op("dtr_tensors::count", mutates_args=())
+    def count(x: torch.Tensor) -> torch.Tensor:
+        state[3] += 1
+        return x.clone()
+
+    with budget(None):
+        y = state.repeat(WIDTH)
+        assert dtr.evict(y)
+        count(torch.ones(1))
+        assert y.sum() == 0
+
+
+def test_a_custom_operator_may_draw_from_the_default_generator_besides_its_own():
+    with torch.library._scoped_library("dtr_tensors", "FRAGMENT") as library:
+        library.define("noisy(Tensor x, Generator? generator=None) -> Tensor")
+        library.impl(
+            "noisy",
+            lambda x, generator=None: x + torch.rand(x.shape, generator=generator) + torch.rand(1),
+            "CPU",
+        )
+        dtr.allow_replay("dtr_tensors::noisy")
+        x = batch()
+        with budget(None):
+            y = torch.ops.dtr_tensors.noisy(x)
+            first = y.sum()
+            assert dtr.evict(y)
+            assert y.sum() == first
+            del y
+
+
+@pytest.mark.parametrize("noise", [1, 4])
+def test_inputs_that_cannot_be_recomputed_do_not_pile_up(noise):
+    def peak(**options):
+        h = batch().requires_grad_()
+        with budget(None, **options) as run:
+            for _ in range(40):
+                h = (h + torch.randn(noise, ROWS, WIDTH)[0]).tanh()
+        return run.stats.peak_bytes
+
+    assert peak() < 1.3 * peak(min_bytes=1 << 40)
+
+
+@pytest.mark.parametrize("policy", ["dtr-eq", "online"])
+def test_a_tensor_evicted_in_one_step_can_be_pinned_in_the_next(policy):
+    x = batch()
+    with budget(room_for(2.5), policy=policy):
+        first, second, third = x.sin(), x.cos(), x.tan()
+        assert any(map(dtr.is_evicted, (first, second)))
+    with budget(None, policy=policy):
+        dtr.pin(first)
+        dtr.pin(second)
+        assert_same_bits([first, second, third], [x.sin(), x.cos(), x.tan()])
 
 
 def test_a_write_that_nobody_announces_is_an_error_and_not_a_wrong_value():

@@ -110,7 +110,8 @@ TEST_CASE("every limit gives the right bits or BudgetExceeded, and leaks nothing
   for (int activations = 0; activations < 14; ++activations) {
     try {
       const dtr::Budget budget(room_for(activations), on_cpu());
-      CHECK(step().equal(want));
+      const bool same = step().equal(want);
+      CHECK(same);
     } catch (const dtr::BudgetExceeded&) {
       ++refused;
     }

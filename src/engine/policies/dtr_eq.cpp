@@ -35,7 +35,9 @@ class DtrEq final : public RankedPolicy {
     }
   }
 
-  void on_destroyed(Value& value) override { leave(value); }
+  void on_destroyed(Value& value) override {
+    if (tracking_) leave(value);
+  }
 
  private:
   static constexpr std::size_t kNone = Value::kNowhere;

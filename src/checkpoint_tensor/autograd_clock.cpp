@@ -1,0 +1,18 @@
+#include "checkpoint_tensor/autograd_clock.h"
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace dtr::checkpoint_tensor {
+
+int current_backward_task() { return torch::autograd::get_current_graph_task_id(); }
+
+std::uint64_t next_node_number() { return at::sequence_number::peek(); }
+
+bool running_node_is_before(std::uint64_t number) {
+  const auto node = torch::autograd::get_current_node();
+  return node && node->sequence_nr() < number;
+}
+
+}  // namespace dtr::checkpoint_tensor
