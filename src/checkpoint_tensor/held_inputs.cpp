@@ -186,7 +186,8 @@ bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
   const bool borrowed = !storage->resizable() && (storage->allocator() == nullptr ||
                                                   !storage->allocator()->is_simple_data_ptr(data));
   if (!borrowed) {
-    if (storage->resizable() && lent().count(storage) == 0) return false;
+    if (lent().contains(storage)) return true;
+    if (storage->resizable()) return false;
     // An array that still exists is a holder that we cannot account for.
     const std::size_t known = 1 + (tensor.is_view() ? 1 : 0) + (find(storage) != nullptr ? 1 : 0);
     return holders(*storage) > known;
