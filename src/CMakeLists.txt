@@ -6,10 +6,12 @@ target_include_directories(dtr PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/in
 target_link_libraries(dtr PUBLIC dtr::torch PRIVATE dtr_logger dtr_warnings ${CMAKE_DL_LIBS})
 target_link_options(dtr PRIVATE $<$<NOT:$<BOOL:${DTR_SANITIZE}>>:LINKER:--no-undefined>)
 target_compile_options(dtr PRIVATE -fno-plt)
-# Nearly every source needs the dispatcher's headers, which take far longer than the source itself.
-target_precompile_headers(dtr PRIVATE <ATen/Context.h> <ATen/core/Tensor.h>
-                          <ATen/core/dispatch/Dispatcher.h>)
+# Two units, one for each of two cores. An operator's path lies within the first.
+file(GLOB hot_sources checkpoint_tensor/*.cpp overloads/*.cpp)
+set_source_files_properties(${sources} PROPERTIES UNITY_GROUP rest)
+set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP operators)
+set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_NVTX_INCLUDE_DIR)
-  set_source_files_properties(device/profiler_range.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-                              COMPILE_OPTIONS "-DDTR_WITH_NVTX;-isystem${DTR_NVTX_INCLUDE_DIR}")
+  target_compile_definitions(dtr PRIVATE DTR_WITH_NVTX)
+  target_include_directories(dtr SYSTEM PRIVATE ${DTR_NVTX_INCLUDE_DIR})
 endif()

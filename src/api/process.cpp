@@ -39,7 +39,7 @@ int count_devices(c10::DeviceType type) {
 }
 
 // At load, so that the CPU's count includes the models that are built before the first budget.
-[[maybe_unused]] const bool kLoaded = [] {
+[[maybe_unused]] const bool kLoaded = []() noexcept {
   device::cpu();
   return pthread_atfork(before_fork, after_fork, after_fork_in_child) == 0;
 }();

@@ -11,6 +11,9 @@ struct Recycled {
   static void operator delete(void* memory) { spares().give(static_cast<Block*>(memory)); }
 
  private:
+  friend T;
+  Recycled() = default;
+
   struct Block {
     alignas(T) std::byte bytes[sizeof(T)];  // NOLINT(modernize-avoid-c-arrays)
   };

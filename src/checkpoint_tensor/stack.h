@@ -17,13 +17,13 @@ struct Place {
 // Calls visit(const at::Tensor&, Place) for each defined tensor, in order.
 template <typename Visit>
 void for_each_tensor(std::span<const c10::IValue> values, Visit&& visit) {
-  for (int i = 0; i < static_cast<int>(values.size()); ++i) {
+  for (int i = 0; i < std::ssize(values); ++i) {
     const c10::IValue& value = values[i];
     if (value.isTensor()) {
       if (value.toTensor().defined()) visit(value.toTensor(), Place{i, Place::kWhole});
     } else if (value.isList()) {
       const auto elements = value.toListRef();
-      for (int j = 0; j < static_cast<int>(elements.size()); ++j) {
+      for (int j = 0; j < std::ssize(elements); ++j) {
         const c10::IValue& element = elements[j];
         if (!element.isTensor() && !element.isNone()) break;
         if (element.isTensor() && element.toTensor().defined()) {

@@ -1,4 +1,4 @@
-"""Things that training scripts do, each of which must give plain PyTorch's bits within the limit."""
+"""What training scripts do. Each must give plain PyTorch's bits within the limit."""
 
 import copy
 import io

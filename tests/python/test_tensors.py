@@ -126,7 +126,7 @@ def test_a_weight_that_numpy_still_shares_is_copied_and_only_then():
         assert_same_bits(y.detach(), x)
         del array, y
         y = x * weight
-        assert dtr.memory_allocated() == before + ACTIVATION
+        assert dtr.memory_allocated() == before + y.nbytes
 
 
 @pytest.mark.parametrize("way", ["dlpack", "shared memory"])

@@ -147,7 +147,7 @@ class Allocator final : public c10::DeviceAllocator {
   }
 };
 
-const c10::AllocatorRegisterer<kType> kRegistered(&allocator());
+const c10::AllocatorRegisterer<kType> kAllocatorRegistered(&allocator());
 
 }  // namespace
 

@@ -7,7 +7,7 @@
 namespace dtr::engine::planner {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNoScore = std::numeric_limits<double>::infinity();
 // A rate at which any replay is better than holding memory.
 constexpr double kHighestRate = 1e30;
 constexpr int kReach = 256;
@@ -97,7 +97,7 @@ void Search::collect_candidates(double noise) {
       }
       const double handicap = 1 + noise * static_cast<double>(draw(1024)) / 1024;
       const double ratio = splitter_.optimistic_ratio(gap);
-      if (ratio < kInfinity) candidates_.push_back({ratio * handicap, handicap, gap});
+      if (ratio < kNoScore) candidates_.push_back({ratio * handicap, handicap, gap});
     }
     schedule_.add_work(std::ssize(touches));
   }
@@ -120,7 +120,7 @@ Search::Candidate Search::pop() {
 
 // The best ratio comes from the quote whose rate is that very ratio (Dinkelbach's method).
 void Search::find_rate(Candidate& candidate) {
-  double best = kInfinity;
+  double best = kNoScore;
   const auto improves = [&](double rate) {
     const double ratio = splitter_.quote(candidate.gap, rate).ratio();
     if (ratio >= best) return false;
@@ -132,7 +132,7 @@ void Search::find_rate(Candidate& candidate) {
   for (const double rate : {candidate.ratio, 16 * candidate.ratio, kHighestRate}) {
     if (improves(rate)) break;
   }
-  for (int round = 0; round < 2 && best < kInfinity && best > 1.01 * optimistic; ++round) {
+  for (int round = 0; round < 2 && best < kNoScore && best > 1.01 * optimistic; ++round) {
     if (!improves(best)) break;
   }
   candidate.ratio = best * candidate.handicap;
@@ -147,12 +147,12 @@ double Search::try_split(Candidate& candidate, double excess) {
   const double left = schedule_.mark() > mark ? prices_.excess() : excess;
   const auto added = static_cast<double>(std::max<Nanos>(schedule_.cost() - cost, 0));
   const double ratio =
-      left < excess ? candidate.handicap * (added + 1) / (excess - left) : kInfinity;
-  if (ratio < kInfinity && (candidates_.empty() || ratio <= kTolerance * candidates_.front().ratio))
+      left < excess ? candidate.handicap * (added + 1) / (excess - left) : kNoScore;
+  if (ratio < kNoScore && (candidates_.empty() || ratio <= kTolerance * candidates_.front().ratio))
     return left;
 
   schedule_.undo(mark);
-  if (ratio < kInfinity) {
+  if (ratio < kNoScore) {
     candidate.ratio = ratio;
     push(candidate);
   } else if (candidate.rate < kHighestRate) {
