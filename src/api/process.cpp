@@ -39,7 +39,7 @@ int count_devices(c10::DeviceType type) {
 }
 
 // At load, so that the CPU's count includes the models that are built before the first budget.
-[[maybe_unused]] const bool kLoaded = []() noexcept {
+[[maybe_unused]] const bool kLoaded = [] {
   device::cpu();
   return pthread_atfork(before_fork, after_fork, after_fork_in_child) == 0;
 }();
@@ -65,7 +65,7 @@ void note_lent(const at::Tensor& tensor) {
 void set_evict_after_every_call(bool on) { overloads::set_evict_after_every_call(on); }
 
 std::string describe_operator(const std::string& name) {
-  return overloads::describe_operator(name);
+  return std::string(overloads::describe_operator(name));
 }
 
 std::int64_t history_size() {

@@ -188,9 +188,9 @@ bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
   if (!borrowed) {
     if (lent().contains(storage)) return true;
     if (storage->resizable()) return false;
-    // An array that still exists is a holder that we cannot account for.
-    const std::size_t known = 1 + (tensor.is_view() ? 1 : 0) + (find(storage) != nullptr ? 1 : 0);
-    return holders(*storage) > known;
+    // An array that still exists is a holder that we cannot account for. Once the storage is held
+    // there was none, and the further holders are views that autograd has saved.
+    return find(storage) == nullptr && holders(*storage) > (tensor.is_view() ? 2 : 1);
   }
   // Loaded weights are often borrowed or privately mapped, but nothing writes them that way, and
   // copies would double them.

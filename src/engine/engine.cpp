@@ -16,7 +16,7 @@ Engine::~Engine() {
     operators.insert(value->producer);
     delete value;
   }
-  for (Operator* op : operators) delete op;
+  std::ranges::for_each(operators, std::default_delete<Operator>());
 }
 
 void Engine::set_policy(std::unique_ptr<Policy> policy) {

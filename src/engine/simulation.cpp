@@ -14,7 +14,7 @@ struct Recorded final : Payload {
   const CallInfo& call;
 };
 
-struct Stopped {};
+struct Stopped : std::exception {};
 
 // Times max_slowdown. Replays that cost next to nothing would otherwise never count as thrashing.
 constexpr double kReplaysPerCall = 10;

@@ -110,8 +110,11 @@ class FileWriter final : public LogWriter {
   FileWriter& operator=(const FileWriter&) = delete;
 
   ~FileWriter() override {
-    write_pending_level();
-    drain();
+    try {
+      write_pending_level();
+      drain();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): flush() reports failures.
+    }
     close();
   }
 

@@ -139,6 +139,8 @@ void Call::keep_unmanageable_inputs() {
 // A recorded write to a checkpoint storage makes a new version of it. Any other write needs the old
 // contents made safe, which can turn further arguments plain: hence the loop.
 void Call::prepare_writes() {
+  if (info_.has(kKeepsArguments) && info_.name.starts_with("aten::set_"))
+    before_version_moves(tensors_.front().impl());
   for (;;) {
     recordable_ = can_record();
     c10::SmallVector<c10::StorageImpl*, 4> storages;

@@ -87,6 +87,7 @@ bool before_set_data(const at::Tensor& self, const at::Tensor& from) {
     const Lock lock;
     storage->runtime.keep(*storage);
   }
+  before_version_moves(*self.unsafeGetTensorImpl());
   return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
@@ -244,7 +245,7 @@ void allow_replay(const std::string& name) {
   }
 }
 
-std::string describe_operator(const std::string& name) {
+std::string_view describe_operator(const std::string& name) {
   const auto dot = name.find('.');
   const auto op = c10::Dispatcher::singleton().findSchema(
       {name.substr(0, dot), dot == std::string::npos ? "" : name.substr(dot + 1)});

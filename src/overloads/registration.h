@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace dtr::overloads {
 
@@ -14,6 +15,6 @@ void register_overloads(bool thorough = false);
 void allow_replay(const std::string& name);
 
 // Why the results of "namespace::name.overload" can or cannot be evicted, in a few words.
-std::string describe_operator(const std::string& name);
+std::string_view describe_operator(const std::string& name);
 
 }  // namespace dtr::overloads

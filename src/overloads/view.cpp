@@ -9,16 +9,18 @@ namespace dtr::overloads {
 
 using checkpoint_tensor::CheckpointTensorImpl;
 
+void before_version_moves(const c10::TensorImpl& tensor) {
+  if (checkpoint_tensor::kCanWatchWrites) return;
+  c10::StorageImpl* storage = checkpoint_tensor::peek_storage(tensor);
+  if (storage != nullptr && CheckpointStorage::managed(storage) == nullptr) {
+    checkpoint_tensor::Runtime::before_write({&storage, 1});
+  }
+}
+
 void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   Arguments tensors(info, std::span(stack).last(info.argument_count));
-  if constexpr (!checkpoint_tensor::kCanWatchWrites) {
-    // Changing a layout in place moves the version, which must then mean that the data is safe.
-    for (const Argument& argument : tensors) {
-      c10::StorageImpl* storage = argument.storage();
-      if (argument.written && storage != nullptr && argument.managed() == nullptr) {
-        checkpoint_tensor::Runtime::before_write({&storage, 1});
-      }
-    }
+  for (const Argument& argument : tensors) {
+    if (argument.written) before_version_moves(argument.impl());
   }
   tensors.mark();
   {

@@ -8,6 +8,10 @@ namespace dtr::overloads {
 // and the base may stay evicted.
 void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 
+// For a change of layout or of storage, which moves the tensor's version and no data. Where
+// versions are how we detect unseen writes, the data must be made safe all the same.
+void before_version_moves(const c10::TensorImpl& tensor);
+
 // Makes each result that shares a checkpoint storage a checkpoint tensor.
 void wrap_aliases(std::span<c10::IValue> results);
 

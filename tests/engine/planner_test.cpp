@@ -78,12 +78,13 @@ TEST_CASE("a plan costs what it says, and no more than online") {
   CAPTURE(limit);
   const auto plan = planner::make_plan(record(trace), limit, planner::Effort::kFull);
   REQUIRE(plan);
+  const auto cost = plan ? plan->cost : 0;
   const SimulationResult planned = simulate(trace, {.limit = limit, .policy = "plan"});
   CHECK(planned.status == Status::kOk);
-  CHECK(planned.recompute_cost == plan->cost);
-  CHECK(plan->cost > 0);
+  CHECK(planned.recompute_cost == cost);
+  CHECK(cost > 0);
   const SimulationResult online = simulate(trace, {.limit = limit, .policy = "online"});
-  if (online.status == Status::kOk) CHECK(plan->cost <= online.recompute_cost);
+  if (online.status == Status::kOk) CHECK(cost <= online.recompute_cost);
 }
 
 TEST_CASE("there is no plan for a limit below what one operator needs") {

@@ -8,7 +8,7 @@
 namespace dtr::engine::testing {
 namespace {
 
-struct Interrupted {};
+struct Interrupted : std::exception {};
 
 class RandomProgram {
  public:

@@ -70,6 +70,10 @@ def test_compiled_code_reads_evicted_inputs_and_writes_what_they_came_from(backe
         return [*before, plain, tracked]
 
     expected = program()
+    if torch.__version__ < "2.13":  # The write cannot be seen in time; see docs/limits.md.
+        with pytest.raises(RuntimeError, match="changed or freed"), evict_everything(device="cpu"):
+            all(map(torch.equal, program(), expected))
+        return
     with evict_everything(device="cpu") as run:
         assert all(map(torch.equal, program(), expected))
     assert run.stats.recomputed_ops > 0

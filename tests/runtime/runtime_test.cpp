@@ -69,8 +69,8 @@ at::Tensor shuffle_tensors(unsigned seed) {
   };
   for (int i = 0; i < 200; ++i) {
     at::Tensor& target = pick();
-    const at::Tensor source = pick();
-    actions[random() % actions.size()](target, source);
+    const auto& action = actions[random() % actions.size()];
+    action(target, at::Tensor(pick()));
   }
   return at::cat(tensors);
 }

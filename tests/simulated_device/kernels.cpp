@@ -89,7 +89,7 @@ class Launch {
     op_.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), &stack_);
     if (op_.hasTag(at::Tag::data_dependent_output) || op_.hasTag(at::Tag::dynamic_output_shape)) {
       // Indexing with integers is the one of these whose shape is known beforehand.
-      if (name_ != "aten::index") wait_on_host(*stream_);
+      if (stream_ && name_ != "aten::index") wait_on_host(*stream_);
     }
     for (const auto& [device, host] : written_) follow_resize(device, host);
     for (std::size_t i = first_; i < stack_.size(); ++i) {
@@ -149,7 +149,7 @@ class Launch {
     if (device.sizes() == host.sizes() && device.const_data_ptr() == host.const_data_ptr()) return;
     device.resize_(host.sizes());
     on_host(device).copy_(host);
-    use(device, *stream_, true, name_);
+    if (stream_) use(device, *stream_, true, name_);
   }
 
   at::Tensor to_device(const at::Tensor& host) const {
@@ -160,7 +160,7 @@ class Launch {
     if (host.numel() > 0) {
       std::memcpy(result.mutable_data_ptr(), host.const_data_ptr(), result.storage().nbytes());
     }
-    use(result, *stream_, true, name_);
+    if (stream_) use(result, *stream_, true, name_);
     return result;
   }
 

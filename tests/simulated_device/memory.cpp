@@ -48,8 +48,9 @@ Block* find_block(const void* address) {
   for (c10::DeviceIndex device = 0; device < kDevices; ++device) {
     auto& blocks = memory(device).blocks;
     auto after = blocks.upper_bound(static_cast<char*>(const_cast<void*>(address)));
-    if (after != blocks.begin() && address < (--after)->first + after->second.size) {
-      return &after->second;
+    if (after == blocks.begin()) continue;
+    if (const auto block = std::prev(after); address < block->first + block->second.size) {
+      return &block->second;
     }
   }
   return nullptr;

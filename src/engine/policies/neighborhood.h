@@ -15,6 +15,7 @@ class Neighborhood {
   void ancestors(Engine& engine, const Value& value, Visit visit) {
     const std::uint64_t mark = engine.new_visit();
     queue_.assign(1, value.producer);
+    // NOLINTNEXTLINE(modernize-loop-convert): the queue grows meanwhile.
     for (std::size_t i = 0; i < queue_.size(); ++i) {
       for (const Operator::Input& input : queue_[i]->inputs) {
         if (!input.value->resident && !reach(*input.value->producer, mark, visit)) return;
@@ -33,6 +34,7 @@ class Neighborhood {
     };
     queue_.clear();
     if (!reach_readers(value)) return;
+    // NOLINTNEXTLINE(modernize-loop-convert): the queue grows meanwhile.
     for (std::size_t i = 0; i < queue_.size(); ++i) {
       for (const Operator::Output& output : queue_[i]->outputs) {
         if (is_evicted(output) && !reach_readers(*output.value)) return;

@@ -28,7 +28,7 @@ class Planned final : public OnlinePolicy {
     const planner::KnownStep whole{
         .step = *step, .plan = planner::make_plan(*step, limit, planner::Effort::kFull)};
     run_only(whole);
-    if (whole.plan && !beats_online(trace, limit)) foreseen_->plan.reset();
+    if (whole.plan && !beats_online(whole, trace, limit)) run_only({.step = *step});
   }
 
   void prepare(std::uint64_t signature) override {
@@ -80,9 +80,9 @@ class Planned final : public OnlinePolicy {
     recorder_.start({}, 0);
   }
 
-  bool beats_online(const Trace& trace, Bytes limit) const {
+  static bool beats_online(const planner::KnownStep& whole, const Trace& trace, Bytes limit) {
     auto trial = std::make_unique<Planned>(false);
-    trial->run_only(*foreseen_);
+    trial->run_only(whole);
     const SimulationResult planned = simulate(trace, {.limit = limit}, std::move(trial));
     if (planned.status != SimulationResult::Status::kOk) return false;
     const double slowdown = 1 + static_cast<double>(planned.recompute_cost) /
