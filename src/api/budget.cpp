@@ -1,5 +1,7 @@
 #include <dtr/dtr.h>
 
+#include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "api/internal.h"
@@ -32,11 +34,10 @@ Budgets& budgets() {
 }
 
 Scope* innermost_of_this_thread() {
-  const auto& open = budgets().open;
-  const auto found = std::find_if(open.rbegin(), open.rend(), [](const auto& scope) {
-    return scope->thread == std::this_thread::get_id();
-  });
-  return found == open.rend() ? nullptr : found->get();
+  for (const auto& scope : std::views::reverse(budgets().open)) {
+    if (scope->thread == std::this_thread::get_id()) return scope.get();
+  }
+  return nullptr;
 }
 
 // Backward hooks run on autograd's threads, which have no scope of their own.

@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <unordered_map>
+#include <utility>
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/lock.h"
@@ -78,9 +79,9 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
 
   bool is_intact() const {
     if (!storage) return true;
-    if (static_cast<Bytes>(storage.nbytes()) < bytes) return false;
+    if (std::cmp_less(storage.nbytes(), bytes)) return false;
     if (version.enabled() && version.current_version() != recorded_version) return false;
-    return static_cast<Bytes>(storage.nbytes()) > bytes || sample(storage) == checksum;
+    return std::cmp_greater(storage.nbytes(), bytes) || sample(storage) == checksum;
   }
 
   HeldInputs& owner;

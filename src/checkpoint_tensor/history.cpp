@@ -23,8 +23,7 @@ constexpr std::size_t kMostOperatorsNearInput = 64;
 constexpr int kToleratedTies = 3;
 
 void sort_oldest_first(std::vector<Value*>& values) {
-  std::sort(values.begin(), values.end(),
-            [](const Value* a, const Value* b) { return a->id < b->id; });
+  std::ranges::sort(values, [](const Value* a, const Value* b) { return a->id < b->id; });
 }
 
 class Pieces {
@@ -152,7 +151,7 @@ std::vector<Value*> HistoryTrimmer::find(Moment moment) {
   }
   std::erase_if(found, [](const Value* value) { return value->locks > 0; });
   sort_oldest_first(found);
-  found.erase(std::unique(found.begin(), found.end()), found.end());
+  found.erase(std::ranges::unique(found).begin(), found.end());
   return found;
 }
 

@@ -31,7 +31,7 @@ thread_local Owner owner;
 std::atomic<void (*)(const std::function<void()>&)> blocking_hook = nullptr;
 
 void set_lent(bool lent) {
-  const std::lock_guard guard(shared().loan_mutex);
+  const std::scoped_lock guard(shared().loan_mutex);
   shared().lent = lent;
   owner.lending = lent;
 }
@@ -40,7 +40,7 @@ void acquire() {
   // The mutex is not kept while the GIL is taken back, which never returns to a daemon thread once
   // the interpreter exits.
   while (!shared().mutex.try_lock()) {
-    block_on([] { const std::lock_guard wait(shared().mutex); });
+    block_on([] { const std::scoped_lock wait(shared().mutex); });
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <utility>
+
 #include "checkpoint_tensor/runtime.h"
 #include "checkpoint_tensor/slot.h"
 #include "device/profiler_range.h"
@@ -15,7 +17,7 @@ Bytes Replayer::bytes_in_use() { return runtime_.device().bytes_in_use(); }
 bool Replayer::may_evict(const engine::Value& value) {
   const CheckpointStorage* storage = Slot::of(value).storage();
   return storage == nullptr ||
-         static_cast<int>(holders<c10::StorageImpl>(*storage)) <= storage->tensors;
+         std::cmp_less_equal(holders<c10::StorageImpl>(*storage), storage->tensors.load());
 }
 
 void Replayer::free(engine::Value& value) {
@@ -118,7 +120,7 @@ void Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
     const auto index = static_cast<std::size_t>(record.results[i]);
     c10::StorageImpl* result =
         index < results.size() ? results[index].unsafeGetStorageImpl() : nullptr;
-    TORCH_CHECK(result != nullptr && static_cast<Bytes>(result->nbytes()) == op.outputs[i].bytes &&
+    TORCH_CHECK(result != nullptr && std::cmp_equal(result->nbytes(), op.outputs[i].bytes) &&
                     result->resizable() && holders(*result) == 1,
                 "torch_dtr cannot recompute a result of ", op.name,
                 ", which returned another kind of tensor than it did the first time; if it is a "

@@ -3,6 +3,7 @@
 
 #include <dtr/errors.h>
 
+#include <algorithm>
 #include <array>
 
 #include "checkpoint_tensor/autograd_clock.h"
@@ -49,8 +50,7 @@ Runtime* Runtime::find_active(c10::Device device) {
 
 bool Runtime::any_active() {
   const auto every = all();
-  return std::any_of(every.begin(), every.end(),
-                     [](const Runtime* one) { return one->is_active(); });
+  return std::ranges::any_of(every, [](const Runtime* one) { return one->is_active(); });
 }
 
 void Runtime::open(const std::shared_ptr<Scope>& scope,

@@ -1,6 +1,7 @@
 #include "checkpoint_tensor/scopes.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace dtr::checkpoint_tensor {
 
@@ -14,8 +15,8 @@ void Scopes::open(std::shared_ptr<Scope> scope) {
 
 void Scopes::close(Scope& scope) {
   update_statistics();
-  const auto found = std::find_if(open_.begin(), open_.end(),
-                                  [&](const auto& other) { return other.get() == &scope; });
+  const auto found =
+      std::ranges::find_if(open_, [&](const auto& other) { return other.get() == &scope; });
   scope.open = false;
   if (open_.size() == 1) lingering_ = *found;
   open_.erase(found);
@@ -80,9 +81,9 @@ void Scopes::attach_log(Scope& scope, std::unique_ptr<logger::LogWriter> log) {
 }
 
 Scope* Scopes::logging_scope() const {
-  const auto found =
-      std::find_if(open_.rbegin(), open_.rend(), [](const auto& scope) { return !!scope->log; });
-  if (found != open_.rend()) return found->get();
+  for (const auto& scope : std::views::reverse(open_)) {
+    if (scope->log) return scope.get();
+  }
   return open_.empty() ? nullptr : open_.back().get();
 }
 

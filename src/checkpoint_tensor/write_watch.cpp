@@ -26,7 +26,7 @@ Spent& spent() {
     Runtime::before_write({&storage, 1});
     return;
   }
-  const std::lock_guard lock(spent().mutex);
+  const std::scoped_lock lock(spent().mutex);
   spent().storages.emplace_back(storage->device(), storage);
   spent().any = true;
 }
@@ -53,7 +53,7 @@ void stop_watching(c10::StorageImpl& storage) { set_watch(storage, false); }
 std::vector<const c10::StorageImpl*> take_spent_watches(c10::Device device) {
   std::vector<const c10::StorageImpl*> taken;
   if (!spent().any) return taken;
-  const std::lock_guard lock(spent().mutex);
+  const std::scoped_lock lock(spent().mutex);
   std::erase_if(spent().storages, [&](const auto& entry) {
     if (entry.first == device) taken.push_back(entry.second);
     return entry.first == device;

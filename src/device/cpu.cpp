@@ -134,12 +134,12 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   }
 
   void remember(void* block, Bytes bytes) {
-    const std::lock_guard guard(sizes_mutex_);
+    const std::scoped_lock guard(sizes_mutex_);
     sizes_[block] = bytes;
   }
 
   Bytes forget(void* block) {
-    const std::lock_guard guard(sizes_mutex_);
+    const std::scoped_lock guard(sizes_mutex_);
     const auto found = sizes_.find(block);
     if (found == sizes_.end()) return 0;
     const Bytes bytes = found->second;
@@ -148,7 +148,7 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   }
 
   bool is_counted(void* block) {
-    const std::lock_guard guard(sizes_mutex_);
+    const std::scoped_lock guard(sizes_mutex_);
     return sizes_.count(block) != 0;
   }
 

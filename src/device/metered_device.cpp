@@ -9,7 +9,7 @@ constexpr std::size_t kMaxHighs = 256;
 }  // namespace
 
 void MeteredDevice::set_gate(Gate* gate, Bytes limit) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   gate_ = gate;
   limit_ = limit;
 }
@@ -33,13 +33,13 @@ void MeteredDevice::add(Bytes bytes) {
 }
 
 void MeteredDevice::remove(Bytes bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   in_use_.store(bytes_in_use() - bytes, std::memory_order_relaxed);
   growth_ -= bytes;
 }
 
 Bytes MeteredDevice::read(Interval /*interval*/, std::vector<Bytes>& highs) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   highs.clear();
   highs.swap(highs_);
   growth_ = 0;
@@ -47,12 +47,12 @@ Bytes MeteredDevice::read(Interval /*interval*/, std::vector<Bytes>& highs) {
 }
 
 void MeteredDevice::discount(Bytes bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   growth_ += bytes;
 }
 
 Bytes MeteredDevice::take_peak() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return std::exchange(peak_, bytes_in_use());
 }
 

@@ -63,7 +63,7 @@ FirstDraw::~FirstDraw() {
 
 void FirstDraw::rewind() {
   at::Generator& used = stand_in_.defined() ? stand_in_ : source_;
-  const std::lock_guard lock(used.mutex());
+  const std::scoped_lock lock(used.mutex());
   if (same_state(before_, used)) return;
   // Through an alias, because captured graphs hold on to this very state; see can_swap_state.
   at::Generator alias = can_swap_state(used) ? used.graphsafe_get_state() : used;
@@ -72,7 +72,7 @@ void FirstDraw::rewind() {
 
 RepeatedDraw::RepeatedDraw(const at::Generator& state)
     : generator_(default_generator(state.device())) {
-  const std::lock_guard lock(generator_.mutex());
+  const std::scoped_lock lock(generator_.mutex());
   if (can_swap_state(generator_)) {
     displaced_ = generator_.graphsafe_get_state();
     generator_.graphsafe_set_state(state.clone());
@@ -83,7 +83,7 @@ RepeatedDraw::RepeatedDraw(const at::Generator& state)
 }
 
 RepeatedDraw::~RepeatedDraw() {
-  const std::lock_guard lock(generator_.mutex());
+  const std::scoped_lock lock(generator_.mutex());
   if (can_swap_state(generator_)) {
     generator_.graphsafe_set_state(displaced_);
   } else {

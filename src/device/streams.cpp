@@ -46,8 +46,8 @@ void order(const c10::Stream& first, const c10::Stream& then) {
 void OwnUses::note(const void* buffer, const c10::Stream& stream, bool writes) {
   // A caching allocator reuses its addresses, so this is seldom reached.
   constexpr std::size_t kMaxBuffers = 1 << 16;
-  auto lane = std::find_if(lanes_.begin(), lanes_.end(),
-                           [&](const Lane& other) { return other.stream == stream; });
+  auto lane =
+      std::ranges::find_if(lanes_, [&](const Lane& other) { return other.stream == stream; });
   if (lane == lanes_.end()) lane = lanes_.insert(lane, Lane{stream});
   if (lane->written.size() >= kMaxBuffers) lane->written.clear();
   lane->written[buffer] |= writes;

@@ -221,7 +221,7 @@ void Engine::collect(Value& value) {
 
 void Engine::collect(Operator& op) {
   const auto has_value = [](const Operator::Output& output) { return output.value != nullptr; };
-  if (op.pending_replays == 0 && std::none_of(op.outputs.begin(), op.outputs.end(), has_value)) {
+  if (op.pending_replays == 0 && std::ranges::none_of(op.outputs, has_value)) {
     garbage_.push_back(&op);
   }
 }

@@ -17,8 +17,8 @@ std::string_view trim(std::string_view text) {
 }
 
 std::optional<double> unit_factor(std::string unit) {
-  std::transform(unit.begin(), unit.end(), unit.begin(),
-                 [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  std::ranges::transform(unit, unit.begin(),
+                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
   if (unit.empty() || unit == "b") return 1;
   const auto prefix = std::string_view("kmgt").find(unit.front());
   if (prefix == std::string_view::npos) return std::nullopt;

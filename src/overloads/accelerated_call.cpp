@@ -1,6 +1,8 @@
 // Call: what an accelerator needs, whose allocator asks nobody and whose kernels run later.
 #include <ATen/Context.h>
 
+#include <utility>
+
 #include "checkpoint_tensor/interception.h"
 #include "device/raw_tensor.h"
 #include "overloads/call.h"
@@ -55,7 +57,7 @@ bool Call::can_be_undone() const {
   }
   return !tensors_.any([&](const Argument& argument) {
     if (!argument.written) return false;
-    const bool is_copied = argument.input >= static_cast<int>(inputs_.size());
+    const bool is_copied = std::cmp_greater_equal(argument.input, inputs_.size());
     const bool is_empty_reserve = info_.has(kWritesWorkspace) && argument.tensor.numel() == 0;
     return !is_copied && !is_empty_reserve;
   });
@@ -74,7 +76,7 @@ void Call::run_kernel_with_retries(device::FirstDraw* draw) {
     stack_.resize(below);
     stack_.insert(stack_.end(), arguments.begin(), arguments.end());
     for (const Argument& argument : tensors_) {
-      if (!argument.written || argument.input < static_cast<int>(inputs_.size())) continue;
+      if (!argument.written || std::cmp_less(argument.input, inputs_.size())) continue;
       const c10::Storage old =
           runtime_->held().view(*externals_[argument.input - inputs_.size()], info_.name);
       device::copy_bytes(argument.storage()->_mutable_data_ptr_no_checks().get(), old.data(),

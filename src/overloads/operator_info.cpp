@@ -3,6 +3,10 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include <algorithm>
+
+#include <utility>
+
 #include "checkpoint_tensor/stack.h"
 #include "engine/trace.h"
 #include "overloads/arguments.h"
@@ -26,15 +30,15 @@ bool is_plain(TypeKind kind) {
       TypeKind::TensorType,    TypeKind::IntType,    TypeKind::FloatType,  TypeKind::BoolType,
       TypeKind::ComplexType,   TypeKind::NumberType, TypeKind::StringType, TypeKind::DeviceObjType,
       TypeKind::GeneratorType, TypeKind::SymIntType, TypeKind::NoneType};
-  return std::find(kKinds.begin(), kKinds.end(), kind) != kKinds.end();
+  return std::ranges::find(kKinds, kind) != kKinds.end();
 }
 
 bool is_written(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
   if (alias == nullptr) return false;
   const auto& elements = alias->containedTypes();
-  return alias->isWrite() || std::any_of(elements.begin(), elements.end(),
-                                         [](const auto& element) { return element.isWrite(); });
+  return alias->isWrite() ||
+         std::ranges::any_of(elements, [](const auto& element) { return element.isWrite(); });
 }
 
 OperatorInfo::Arithmetic arithmetic_of(std::string_view name) {
@@ -61,7 +65,7 @@ bool may_overlap_itself(const c10::TensorImpl& impl) {
   for (std::int64_t d = 0; d < impl.dim(); ++d) {
     if (impl.size(d) > 1) dimensions.emplace_back(impl.stride(d), impl.size(d));
   }
-  std::sort(dimensions.begin(), dimensions.end());
+  std::ranges::sort(dimensions);
   std::int64_t reach = 0;
   for (const auto& [stride, size] : dimensions) {
     if (stride <= reach) return true;
@@ -99,7 +103,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
       // Custom operators need not say that they draw.
       seeded(!is_builtin || op.hasTag(at::Tag::nondeterministic_seeded)) {
   const c10::FunctionSchema& schema = op.schema();
-  for (int i = 0; i < static_cast<int>(argument_count); ++i) {
+  for (int i = 0; std::cmp_less(i, argument_count); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     const std::string& label = argument.name();
     const TypeKind kind = innermost(*argument.type()).kind();

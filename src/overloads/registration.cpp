@@ -2,6 +2,8 @@
 
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "checkpoint_tensor/interception.h"
 #include "overloads/call.h"
 #include "overloads/view.h"
@@ -22,7 +24,7 @@ class Listener final : public c10::OpRegistrationListener {
   void onOperatorDeregistered(const c10::OperatorHandle& op) override { note(op); }
 
   std::vector<c10::OperatorName> take() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     has_notes = false;
     return std::exchange(changed_, {});
   }
@@ -31,7 +33,7 @@ class Listener final : public c10::OpRegistrationListener {
 
  private:
   void note(const c10::OperatorHandle& op) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     changed_.push_back(op.operator_name());
     has_notes = true;
   }
@@ -104,8 +106,8 @@ bool has_backend_kernel(const c10::OperatorHandle& op) {
                              DispatchKey::Meta,
                              DispatchKey::CompositeExplicitAutograd,
                              DispatchKey::CompositeExplicitAutogradNonFunctional};
-  return std::any_of(kKeys.begin(), kKeys.end(),
-                     [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); });
+  return std::ranges::any_of(kKeys,
+                             [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); });
 }
 
 // Guarded by the runtime's lock, and never destroyed.

@@ -102,7 +102,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 std::uint64_t draw_seed(c10::DeviceIndex device, c10::intrusive_ptr_target* given) {
   auto& generator = dynamic_cast<Generator&>(
       given != nullptr ? *given : *default_generator(device).unsafeGetGeneratorImpl());
-  const std::lock_guard lock(generator.mutex_);
+  const std::scoped_lock lock(generator.mutex_);
   return generator.draw();
 }
 
