@@ -27,7 +27,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce ea
 Method = Callable[[], AbstractContextManager[Any]]
 
 plain: Method = nullcontext
-WARM_UP_STEPS = 3  # What the auto policy needs to see at a limit before it follows a plan.
+WARM_UP_STEPS = 4  # What the auto policy needs to see at a limit before it follows a plan.
 UNREACHED_LIMIT = 1 << 40
 
 
@@ -192,7 +192,8 @@ class Training(Subject):
         return {"half the growth": self.limit_at(0.5), "checkpoint's peak": self.checkpoint_peak()}
 
     def discard(self) -> None:
-        """Frees the model, whoever still refers to this object."""
+        """Frees the model, whoever still refers to this object or to its workload."""
+        vars(self.workload).clear()
         vars(self).clear()
         gc.collect()
 

@@ -46,6 +46,8 @@ def checkpoints(options: Namespace) -> Report:
             limit = min(peak, training.limit_at(0.5)) if label == _ENOUGH else peak
             methods |= {label: method, f"dtr at {label}": budgeted(limit)}
         runs = training.interleave(methods, options.repeats)
+        # Or the limits, which count from it, would not give us the peers' room.
+        assert abs(training.resting_bytes() - training.resting) < training.growth / 1000
         baseline = runs["plain"]
         report.add(**_row(training, "plain", training.plain_peak, baseline, baseline))
         for label, (_, peak) in peers.items():
