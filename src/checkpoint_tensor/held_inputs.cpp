@@ -53,6 +53,11 @@ ByteRange ByteRange::viewed_by(const c10::TensorImpl& impl) {
   return {impl.storage_offset() * item, (last + 1) * item};
 }
 
+bool has_left_its_base(const at::TensorBase& tensor) {
+  return tensor.is_view() && peek_storage(*tensor.unsafeGetTensorImpl()) !=
+                                 peek_storage(*tensor._base().unsafeGetTensorImpl());
+}
+
 class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
  public:
   Held(HeldInputs& owner, c10::Storage held)
@@ -106,12 +111,13 @@ engine::Value* HeldInputs::find(const c10::StorageImpl* storage) const {
   return found == by_storage_.end() ? nullptr : found->second;
 }
 
-engine::Value& HeldInputs::hold(const c10::TensorImpl& tensor, bool shared) {
+engine::Value& HeldInputs::hold(const at::TensorBase& input, bool shared) {
+  const c10::TensorImpl& tensor = *input.unsafeGetTensorImpl();
   engine::Value& value =
       engine_.add_external(std::make_unique<Held>(*this, tensor.unsafe_storage()));
   if (shared) share(value);
   // Versions also move without a write, so they serve only where nothing better exists.
-  if (!kCanWatchWrites && tensor.version_counter().enabled()) {
+  if (!kCanWatchWrites && tensor.version_counter().enabled() && !has_left_its_base(input)) {
     held(value).version = tensor.version_counter();
     held(value).recorded_version = tensor.version_counter().current_version();
   }

@@ -27,6 +27,9 @@ struct ByteRange {
   Bytes size() const { return end - begin; }
 };
 
+// A view that was given other data still shares its base's version.
+bool has_left_its_base(const at::TensorBase& tensor);
+
 class HeldInputs {
  public:
   HeldInputs(engine::Engine& engine, device::Device& device) : engine_(engine), device_(device) {}
@@ -34,7 +37,7 @@ class HeldInputs {
   // The value that stands for the storage's present contents, or null.
   engine::Value* find(const c10::StorageImpl* storage) const;
   // A new, live value for the tensor's storage. Only a `shared` one can be found.
-  engine::Value& hold(const c10::TensorImpl& tensor, bool shared);
+  engine::Value& hold(const at::TensorBase& tensor, bool shared);
   // Turns a value that the engine has just been told to keep into a held input.
   void adopt(engine::Value& value, c10::Storage storage);
   // Gives the value its own copy of these bytes, and lets go of the storage.

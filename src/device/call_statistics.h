@@ -25,10 +25,18 @@ class CallStatistics {
     return found == entries_.end() ? Entry() : found->second;
   }
 
-  // The least time counts: first runs also pay for page faults, kernel selection and evictions.
+  // The cost follows the typical time, which is what a replay takes. It starts from the least of
+  // the first runs, as those also pay for page faults and kernel selection, and outliers count
+  // little.
   void add_timing(std::uint64_t signature, engine::Nanos time) {
     Entry& entry = at(signature);
-    entry.cost = entry.timings == 0 ? time : std::min(entry.cost, time);
+    if (entry.timings == 0) {
+      entry.cost = time;
+    } else if (entry.timings < kEnoughTimings || 2 * time < entry.cost) {
+      entry.cost = std::min(entry.cost, time);
+    } else {
+      entry.cost += (std::min(time, 2 * entry.cost) - entry.cost) / kRunsAveraged;
+    }
     entry.timings = std::min(entry.timings + 1, kEnoughTimings);
   }
 
@@ -48,6 +56,7 @@ class CallStatistics {
   engine::Bytes blas_workspace = 0;
 
  private:
+  static constexpr int kRunsAveraged = 4;
   // Shapes that never repeat must not grow the table without end.
   static constexpr std::size_t kMaxEntries = 1 << 16;
 

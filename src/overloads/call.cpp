@@ -139,6 +139,11 @@ void Call::keep_unmanageable_inputs() {
 // A recorded write to a checkpoint storage makes a new version of it. Any other write needs the old
 // contents made safe, which can turn further arguments plain: hence the loop.
 void Call::prepare_writes() {
+  for (const Argument& argument : tensors_) {
+    if (argument.written && checkpoint_tensor::has_left_its_base(argument.tensor)) {
+      before_version_moves(*argument.tensor._base().unsafeGetTensorImpl());
+    }
+  }
   if (info_.has(kKeepsArguments) && info_.name.starts_with("aten::set_"))
     before_version_moves(tensors_.front().impl());
   for (;;) {

@@ -128,7 +128,7 @@ void Call::begin_record() {
     // A plain tensor that is about to be written is copied now, and once for all that share it.
     if (!argument.written || argument.input >= 0) continue;
     const int input = static_cast<int>(inputs_.size() + externals_.size());
-    engine::Value& copy = runtime_->held().hold(argument.impl(), /*shared=*/false);
+    engine::Value& copy = runtime_->held().hold(argument.tensor, /*shared=*/false);
     externals_.push_back(&copy);
     new_externals_.push_back(&copy);
     runtime_->copy_input(copy, {0, argument.storage_bytes()});
@@ -208,7 +208,7 @@ std::vector<std::pair<engine::Value*, ByteRange>> Call::hold_plain_inputs() {
       const bool is_exposed = held.is_exposed(argument.tensor);
       engine::Value* value = is_exposed ? nullptr : held.find(argument.storage());
       if (value == nullptr) {
-        value = &held.hold(argument.impl(), /*shared=*/!is_exposed);
+        value = &held.hold(argument.tensor, /*shared=*/!is_exposed);
         new_externals_.push_back(value);
       }
       if (is_exposed) exposed.emplace_back(value, ByteRange::viewed_by(argument.impl()));

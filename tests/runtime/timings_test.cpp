@@ -1,0 +1,14 @@
+#include "device/call_statistics.h"
+
+#include <catch2/catch.hpp>
+
+TEST_CASE("a cost follows the typical time, and neither the first run nor an outlier") {
+  dtr::device::CallStatistics statistics;
+  statistics.add_timing(1, 90'000);
+  statistics.add_timing(1, 800);
+  CHECK(statistics.find(1).cost == 800);
+  for (int run = 0; run < 20; ++run) statistics.add_timing(1, 1000);
+  CHECK(statistics.find(1).cost == Approx(1000).margin(5));
+  statistics.add_timing(1, 1'000'000);
+  CHECK(statistics.find(1).cost <= 1250);
+}
