@@ -50,7 +50,6 @@ void Scopes::refresh() {
 }
 
 void Scopes::update_statistics(bool in_late_backward) {
-  constexpr double kSecondsPerNano = 1e-9;
   const engine::Counters now = engine_.counters();
   const engine::Bytes peak = device_.take_peak();
   const auto add_to = [&](Stats& stats, bool with_first_runs) {
@@ -63,8 +62,7 @@ void Scopes::update_statistics(bool in_late_backward) {
     stats.recomputed_ops += now.recomputed_ops - reported_.recomputed_ops;
     stats.retries += unreported_.retries;
     stats.recompute_seconds += unreported_.recompute_seconds;
-    stats.search_seconds +=
-        static_cast<double>(now.search_time - reported_.search_time) * kSecondsPerNano;
+    stats.search_seconds += engine::to_seconds(now.search_time - reported_.search_time);
   };
   for (const auto& scope : open_) add_to(scope->stats, true);
   if (lingering_) add_to(lingering_->stats, in_late_backward);

@@ -14,4 +14,6 @@ using ValueId = std::uint64_t;
 inline constexpr Bytes kNoLimit = std::numeric_limits<Bytes>::max();
 inline constexpr Nanos kForever = std::numeric_limits<Nanos>::max();
 
+constexpr double to_seconds(Nanos time) { return static_cast<double>(time) * 1e-9; }
+
 }  // namespace dtr::engine

@@ -3,6 +3,7 @@
 #include "checkpoint_tensor/autograd_clock.h"
 #include "checkpoint_tensor/interception.h"
 #include "checkpoint_tensor/slot.h"
+#include "checkpoint_tensor/write_watch.h"
 #include "device/random.h"
 #include "overloads/estimates.h"
 #include "overloads/view.h"
@@ -99,6 +100,7 @@ void Call::prepare() {
       }
     }
     keep_unmanageable_inputs();
+    if (!checkpoint_tensor::kCanWatchWrites) prepare_version_moves();
     prepare_writes();
     gather_inputs();
     if (recordable_) begin_record();
@@ -136,16 +138,21 @@ void Call::keep_unmanageable_inputs() {
   }
 }
 
-// A recorded write to a checkpoint storage makes a new version of it. Any other write needs the old
-// contents made safe, which can turn further arguments plain: hence the loop.
-void Call::prepare_writes() {
+// For the tensors whose version this call moves without writing their data.
+void Call::prepare_version_moves() {
   for (const Argument& argument : tensors_) {
     if (argument.written && checkpoint_tensor::has_left_its_base(argument.tensor)) {
       before_version_moves(*argument.tensor._base().unsafeGetTensorImpl());
     }
   }
-  if (info_.has(kKeepsArguments) && info_.name.starts_with("aten::set_"))
+  if (info_.has(kKeepsArguments) && info_.name.starts_with("aten::set_")) {
     before_version_moves(tensors_.front().impl());
+  }
+}
+
+// A recorded write to a checkpoint storage makes a new version of it. Any other write needs the old
+// contents made safe, which can turn further arguments plain: hence the loop.
+void Call::prepare_writes() {
   for (;;) {
     recordable_ = can_record();
     c10::SmallVector<c10::StorageImpl*, 4> storages;
@@ -226,9 +233,7 @@ void Call::finish() {
     abandon();
     throw;
   }
-  constexpr double kSecondsPerNano = 1e-9;
-  runtime_->scopes().unreported().compute_seconds +=
-      static_cast<double>(time.value_or(info.cost)) * kSecondsPerNano;
+  runtime_->scopes().unreported().compute_seconds += engine::to_seconds(time.value_or(info.cost));
   learn(info.allocations.empty() ? 0 : info.allocations.back(), result_bytes);
 
   info.name = info_.name;

@@ -31,6 +31,7 @@ class Call {
   Runtime* choose_runtime() const;
   void prepare();
   void keep_unmanageable_inputs();
+  void prepare_version_moves();
   void prepare_writes();
   void gather_inputs();
   void reserve_memory();

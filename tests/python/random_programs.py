@@ -10,6 +10,7 @@ import re
 import warnings
 
 import torch
+from support import POLICIES
 
 import torch_dtr
 import torch_dtr.testing
@@ -146,18 +147,6 @@ CONTROLS = [
 ]
 SCOPES = ["enter({room}, {options})", "leave()", "leave(); enter({room}, {options})"]
 MODES = ["torch.no_grad()", "torch.no_grad()", "torch.inference_mode()", "torch.autocast('cpu')"]
-POLICIES = [
-    "auto",
-    "plan",
-    "online",
-    "dtr",
-    "dtr-eq",
-    "dtr-local",
-    "msps",
-    "lru",
-    "largest",
-    "random",
-]
 
 KINDS = [
     (["{new} = " + view for view in VIEWS], 4),

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import (
     ACTIVATION,
+    POLICIES,
     assert_exact,
     assert_same_bits,
     batch,
@@ -25,18 +26,6 @@ from support import (
 import torch_dtr as dtr
 from torch_dtr import testing
 
-POLICIES = [
-    "auto",
-    "online",
-    "plan",
-    "dtr",
-    "dtr-eq",
-    "dtr-local",
-    "msps",
-    "lru",
-    "largest",
-    "random",
-]
 
 
 def step(model, x):

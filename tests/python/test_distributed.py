@@ -2,20 +2,18 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
+from support import dtr_command
 
 import torch_dtr as dtr
 
 WORKER = Path(__file__).with_name("distributed_worker.py")
 RANKS = (0, 1)
-DTR = shutil.which("dtr", path=sysconfig.get_path("scripts")) or "dtr"
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
 
@@ -88,6 +86,6 @@ def test_collectives_cannot_opt_in_to_replay(name):
 def assert_valid_log(log, limit):
     header = json.loads(log.read_text().splitlines()[1])
     assert int(header["LIMIT"]) == limit
-    subprocess.run([DTR, "check", log], check=True)
-    simulation = subprocess.check_output([DTR, "simulate", log, "--json"])
+    subprocess.run([dtr_command(), "check", log], check=True)
+    simulation = subprocess.check_output([dtr_command(), "simulate", log, "--json"])
     assert json.loads(simulation)["unlimited_peak_bytes"] > 1.25 * limit
