@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -53,15 +54,24 @@ def compare_training(prepare, log):
     }
 
 
+def settled_bytes():
+    """gloo's threads let go of a collective's buffers some time after it has returned."""
+    before = None
+    while before != (now := dtr.memory_allocated(CPU)):
+        before = now
+        time.sleep(0.2)
+    return before
+
+
 def bytes_held_by_fsdp(**options):
     """What a step holds after its forward pass, and when backward has come back to its input."""
     model = make_model(CPU, fsdp=True)
     inputs = torch.randn(16, 16, WIDTH, requires_grad=True)
     gc.collect()
-    before, held = dtr.memory_allocated(CPU), []
+    before, held = settled_bytes(), []
 
     def measure(*_):
-        held.append(dtr.memory_allocated(CPU) - before)
+        held.append(settled_bytes() - before)
 
     inputs.register_hook(measure)
     with dtr.budget(None, device=CPU, **options):

@@ -64,8 +64,7 @@ def test_each_rank_keeps_its_own_limit_and_log(reports, folder, job):
 
 def test_fsdp_weights_are_copied_once_and_freed_by_backward(reports):
     for report in reports:
-        # gloo's threads free a layer's buffer, a sixth of the weights, in their own time.
-        assert report["copies"] == pytest.approx([1, 0], abs=0.35)
+        assert report["copies"] == pytest.approx([1, 0], abs=0.1)
 
 
 def test_unedited_script(reports, folder):
