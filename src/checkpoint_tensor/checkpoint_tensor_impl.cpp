@@ -19,8 +19,9 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
   return impl;
 }
 
+// The keys come with the metadata. Given autograd's, the base would allocate a version counter.
 CheckpointTensorImpl::CheckpointTensorImpl(c10::Storage storage, const TensorImpl& like)
-    : TensorImpl(VIEW, std::move(storage), like.key_set(), like.dtype()),
+    : TensorImpl(VIEW, std::move(storage), c10::DispatchKeySet(), like.dtype()),
       counted_(storage_.unsafeGetStorageImpl()) {
   if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl())) ++ours->tensors;
 }

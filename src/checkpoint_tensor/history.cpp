@@ -48,6 +48,16 @@ struct Balance {
   Bytes dead_values = 0;
   Bytes evictable = 0;
 
+  void add(const Value& value, Bytes held_bytes) {
+    held += held_bytes;
+    if (value.external) return;
+    if (value.live) {
+      evictable += value.bytes;
+    } else {
+      ++dead_values;
+    }
+  }
+
   Bytes cost() const {
     return held + std::max<Bytes>(0, dead_values - kFreeDeadValues) * kBookkeepingPerValue;
   }
@@ -118,10 +128,16 @@ std::vector<Value*> HistoryTrimmer::find(Moment moment) {
   values_then_ = values.size();
   held_bytes_then_ = held_.total_held_bytes();
 
-  Pieces pieces(values.size());
   std::vector<Bytes> held(values.size());
+  Balance whole;
   for (const Value* value : values) {
     if (value->external) held[value->index] = HeldInputs::bytes_held_for_history(*value);
+    whole.add(*value, held[value->index]);
+  }
+  if (whole.cost() == 0) return {};
+
+  Pieces pieces(values.size());
+  for (const Value* value : values) {
     // What the program holds too, such as a weight, joins nothing.
     if (value->external && held[value->index] == 0) continue;
     for (const auto& use : value->consumers) {
@@ -132,14 +148,7 @@ std::vector<Value*> HistoryTrimmer::find(Moment moment) {
   }
   std::vector<Balance> balances(values.size());
   for (const Value* value : values) {
-    Balance& balance = balances[pieces.root(value->index)];
-    balance.held += held[value->index];
-    if (value->external) continue;
-    if (value->live) {
-      balance.evictable += value->bytes;
-    } else {
-      ++balance.dead_values;
-    }
+    balances[pieces.root(value->index)].add(*value, held[value->index]);
   }
   std::vector<Value*> found = find_cheaper_than_input(values, held);
   for (Value* value : values) {

@@ -1,25 +1,22 @@
 #pragma once
 
-#include "engine/spares.h"
+#include "engine/arena.h"
 
 namespace dtr::checkpoint_tensor {
 
-// Makes a final class T reuse its memory. REQUIRES: it is made and destroyed under the lock.
+// Puts the objects of a final class T in an arena. REQUIRES: they are made and destroyed under the
+// lock.
 template <typename T>
 struct Recycled {
-  static void* operator new(std::size_t /*size*/) { return spares().take(); }
-  static void operator delete(void* memory) { spares().give(static_cast<Block*>(memory)); }
+  static void* operator new(std::size_t /*size*/) { return arena().allocate(); }
+  static void operator delete(void* memory) { arena().deallocate(memory); }
 
  private:
   friend T;
   Recycled() = default;
 
-  struct Block {
-    alignas(T) std::byte bytes[sizeof(T)];  // NOLINT(modernize-avoid-c-arrays)
-  };
-
-  static engine::Spares<Block>& spares() {
-    static auto* const blocks = new engine::Spares<Block>;
+  static engine::Arena<T>& arena() {
+    static auto* const blocks = new engine::Arena<T>;
     return *blocks;
   }
 };

@@ -147,7 +147,9 @@ class Accelerator final : public Device {
     return !graph_writes_.empty() && graph_writes_.contains(&storage);
   }
 
-  Timer start_timer(bool wanted) override { return wanted ? Timer{.event = mark()} : Timer{}; }
+  Timer start_timer(const CallStatistics::Entry& known) override {
+    return known.is_timed() ? Timer{} : Timer{.event = mark()};
+  }
 
   std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
                                   CallStatistics& statistics) override {

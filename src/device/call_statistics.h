@@ -18,6 +18,8 @@ class CallStatistics {
     engine::Bytes needed = 0;  // The part of the peak that it is sure to take again.
     engine::Bytes results = 0;
     bool unstable = false;  // It has changed its algorithm for lack of memory.
+
+    bool is_timed() const { return timings >= kEnoughTimings; }
   };
 
   Entry find(std::uint64_t signature) const {
@@ -32,7 +34,7 @@ class CallStatistics {
     Entry& entry = at(signature);
     if (entry.timings == 0) {
       entry.cost = time;
-    } else if (entry.timings < kEnoughTimings || 2 * time < entry.cost) {
+    } else if (!entry.is_timed() || 2 * time < entry.cost) {
       entry.cost = std::min(entry.cost, time);
     } else {
       entry.cost += (std::min(time, 2 * entry.cost) - entry.cost) / kRunsAveraged;
@@ -50,12 +52,11 @@ class CallStatistics {
 
   void set_unstable(std::uint64_t signature) { at(signature).unstable = true; }
 
-  static constexpr int kEnoughTimings = 3;
-
   // The largest workspace of a matrix product so far.
   engine::Bytes blas_workspace = 0;
 
  private:
+  static constexpr int kEnoughTimings = 3;
   static constexpr int kRunsAveraged = 4;
   // Shapes that never repeat must not grow the table without end.
   static constexpr std::size_t kMaxEntries = 1 << 16;

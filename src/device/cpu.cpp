@@ -95,12 +95,20 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
     return buffer;
   }
 
-  Timer start_timer(bool /*wanted*/) override { return {std::chrono::steady_clock::now()}; }
+  // Reading the clock twice is felt by the shortest operators, so only a sample of them is timed.
+  Timer start_timer(const CallStatistics::Entry& known) override {
+    constexpr Nanos kShort = 10'000;
+    constexpr unsigned kStride = 7;
+    thread_local unsigned short_calls = 0;
+    if (known.is_timed() && known.cost < kShort && ++short_calls % kStride != 0) return {};
+    return {std::chrono::steady_clock::now()};
+  }
 
   std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
                                   CallStatistics& statistics) override {
+    if (!timer.start) return std::nullopt;
     const Nanos time =
-        std::chrono::nanoseconds(std::chrono::steady_clock::now() - timer.start).count();
+        std::chrono::nanoseconds(std::chrono::steady_clock::now() - *timer.start).count();
     statistics.add_timing(signature, time);
     return time;
   }

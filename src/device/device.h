@@ -26,7 +26,7 @@ class Gate {
 };
 
 struct Timer {
-  std::chrono::steady_clock::time_point start;
+  std::optional<std::chrono::steady_clock::time_point> start;
   std::optional<c10::Event> event;
 };
 
@@ -81,8 +81,8 @@ class Device {
   virtual void note_graph_write(c10::StorageImpl& /*storage*/) {}
   virtual bool is_written_by_graph(const c10::StorageImpl& /*storage*/) const { return false; }
 
-  // `wanted` says that the call's cost is not known well enough yet.
-  virtual Timer start_timer(bool wanted) = 0;
+  // The device decides, by what is known of the call, whether timing it is worth the time.
+  virtual Timer start_timer(const CallStatistics::Entry& known) = 0;
   // Reports the time to `statistics`, now or on a later call; returns it if it is known now.
   virtual std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
                                           CallStatistics& statistics) = 0;

@@ -25,7 +25,7 @@ void MeteredDevice::add(Bytes bytes) {
   }
   in_use_.store(bytes_in_use() + bytes, std::memory_order_relaxed);
   peak_ = std::max(peak_, bytes_in_use());
-  growth_ += bytes;
+  grow(bytes);
   if (growth_ > (highs_.empty() ? 0 : highs_.back())) {
     if (highs_.size() == kMaxHighs) highs_.pop_back();
     highs_.push_back(growth_);
@@ -35,12 +35,19 @@ void MeteredDevice::add(Bytes bytes) {
 void MeteredDevice::remove(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
   in_use_.store(bytes_in_use() - bytes, std::memory_order_relaxed);
-  growth_ -= bytes;
+  grow(-bytes);
+}
+
+void MeteredDevice::grow(Bytes bytes) {
+  growth_ += bytes;
+  changed_.store(true, std::memory_order_relaxed);
 }
 
 Bytes MeteredDevice::read(Interval /*interval*/, std::vector<Bytes>& highs) {
-  const std::scoped_lock lock(mutex_);
   highs.clear();
+  if (!changed_.load(std::memory_order_relaxed)) return bytes_in_use();
+  const std::scoped_lock lock(mutex_);
+  changed_.store(false, std::memory_order_relaxed);
   highs.swap(highs_);
   growth_ = 0;
   return bytes_in_use();
@@ -48,7 +55,7 @@ Bytes MeteredDevice::read(Interval /*interval*/, std::vector<Bytes>& highs) {
 
 void MeteredDevice::discount(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
-  growth_ += bytes;
+  grow(bytes);
 }
 
 Bytes MeteredDevice::take_peak() {

@@ -27,7 +27,10 @@ class MeteredDevice : public Device {
   std::mutex mutex_;
 
  private:
+  void grow(Bytes bytes);
+
   std::atomic<Bytes> in_use_ = 0;
+  std::atomic<bool> changed_ = false;  // Since the last reading.
   Gate* gate_ = nullptr;
   Bytes limit_ = engine::kNoLimit;
   Bytes peak_ = 0;

@@ -13,10 +13,10 @@ Engine::Engine(Backend& backend, std::unique_ptr<Policy> policy) : backend_(back
 Engine::~Engine() {
   std::unordered_set<Operator*> operators;
   for (Value* value : values_) {
-    operators.insert(value->producer);
-    delete value;
+    if (value->producer != nullptr) operators.insert(value->producer);
+    value_arena_.destroy(value);
   }
-  std::ranges::for_each(operators, std::default_delete<Operator>());
+  for (Operator* op : operators) operator_arena_.destroy(op);
 }
 
 void Engine::set_policy(std::unique_ptr<Policy> policy) {
@@ -39,7 +39,7 @@ void Engine::set_observer(Observer* observer) {
 }
 
 void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature) {
-  if (replay_stack_.empty()) policy_->prepare(signature);
+  if (replay_stack_.empty() && policy_->reads_trace()) policy_->prepare(signature);
   lock_and_restore(inputs);
 }
 
@@ -51,50 +51,52 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
                       const CallInfo& info, std::span<NewValue> results,
                       std::unique_ptr<Payload> payload) {
   counters_.base_cost += info.cost;
-  event_.call = info;
   event_.inputs.clear();
-  event_.results.clear();
   for (Value* input : inputs) {
     input->last_use = now();
     // Another thread may have taken it out of the trace while the call ran.
     if (input->live && !input->external) event_.inputs.push_back(input->id);
   }
-
-  if (!results.empty()) {
-    Operator* op = spare_operators_.take();
-    *op = {.name = info.name,
-           .cost = info.cost,
-           .inputs = std::move(op->inputs),
-           .outputs = std::move(op->outputs),
-           .id = next_id_,
-           .payload = std::move(payload)};
-    ++operator_count_;
-    op->inputs.reserve(inputs.size() + externals.size());
-    for (const auto group : {inputs, externals}) {
-      for (Value* input : group) {
-        input->consumers.push_back({op, op->inputs.size()});
-        op->inputs.push_back({input, input->consumers.size() - 1});
-      }
-    }
-    op->outputs.reserve(results.size());
-    for (NewValue& result : results) {
-      if (result.overwrites >= 0) {
-        Value& old = *inputs[result.overwrites];
-        mark_dead(old);
-        set_resident(old, false);
-      }
-      Value& value = add_value(result.bytes, std::move(result.payload));
-      value.producer = op;
-      recomputable_bytes_ += value.bytes;
-      set_resident(value, true);
-      op->outputs.push_back({&value, value.bytes, result.overwrites});
-      event_.results.push_back({value.id, value.bytes, result.overwrites});
-      result.value = &value;
-      policy_->on_created(value);
-    }
-  }
+  if (!results.empty()) add_operator(inputs, externals, info, results, std::move(payload));
   abandon_call(inputs);
+  if (!is_traced()) return;
+  event_.call = info;
+  event_.results.clear();
+  for (const NewValue& result : results) {
+    event_.results.push_back({result.value->id, result.bytes, result.overwrites});
+  }
   emit(Event::Kind::kCall);
+}
+
+void Engine::add_operator(std::span<Value* const> inputs, std::span<Value* const> externals,
+                          const CallInfo& info, std::span<NewValue> results,
+                          std::unique_ptr<Payload> payload) {
+  auto* op = new (operator_arena_.allocate()) Operator;
+  op->name = info.name;
+  op->cost = info.cost;
+  op->id = next_id_;
+  op->payload = std::move(payload);
+  ++operator_count_;
+  const auto add_input = [&](Value* input) {
+    input->consumers.push_back({op, op->inputs.size()});
+    op->inputs.push_back({input, input->consumers.size() - 1});
+  };
+  std::ranges::for_each(inputs, add_input);
+  std::ranges::for_each(externals, add_input);
+  for (NewValue& result : results) {
+    if (result.overwrites >= 0) {
+      Value& old = *inputs[result.overwrites];
+      mark_dead(old);
+      set_resident(old, false);
+    }
+    Value& value = add_value(result.bytes, std::move(result.payload));
+    value.producer = op;
+    recomputable_bytes_ += value.bytes;
+    set_resident(value, true);
+    op->outputs.push_back({&value, value.bytes, result.overwrites});
+    result.value = &value;
+    policy_->on_created(value);
+  }
 }
 
 Value& Engine::add_constant(Bytes bytes, std::unique_ptr<Payload> payload) {
@@ -163,6 +165,7 @@ bool Engine::evict(Value& value) {
 
 void Engine::note_untracked(std::span<const Bytes> peaks, Bytes level) {
   untracked_bytes_ = level;
+  if (!is_traced()) return;
   event_.peaks.assign(peaks.begin(), peaks.end());
   emit(Event::Kind::kUntracked, 0, level);
 }
@@ -177,15 +180,13 @@ Value& Engine::add_value(Bytes bytes, std::unique_ptr<Payload> payload) {
     slot = free_slots_.back();
     free_slots_.pop_back();
   }
-  Value* value = spare_values_.take();
-  *value = {.id = next_id_++,
-            .bytes = bytes,
-            .consumers = std::move(value->consumers),
-            .last_use = now(),
-            .live = true,
-            .slot = slot,
-            .index = values_.size(),
-            .payload = std::move(payload)};
+  auto* value = new (value_arena_.allocate()) Value{.id = next_id_++,
+                                                    .bytes = bytes,
+                                                    .last_use = now(),
+                                                    .live = true,
+                                                    .slot = slot,
+                                                    .index = values_.size(),
+                                                    .payload = std::move(payload)};
   return *values_.emplace_back(value);
 }
 
@@ -215,8 +216,7 @@ void Engine::collect(Value& value) {
   values_[value.index] = values_.back();
   values_[value.index]->index = value.index;
   values_.pop_back();
-  value.payload.reset();
-  spare_values_.give(&value);
+  value_arena_.destroy(&value);
 }
 
 void Engine::collect(Operator& op) {
@@ -239,10 +239,7 @@ void Engine::drain_garbage() {
       consumers.pop_back();
       collect(*input.value);
     }
-    op->inputs.clear();
-    op->outputs.clear();
-    op->payload.reset();
-    spare_operators_.give(op);
+    operator_arena_.destroy(op);
   }
 }
 
@@ -250,7 +247,7 @@ void Engine::emit(Event::Kind kind, ValueId value, Bytes bytes) {
   event_.kind = kind;
   event_.value = value;
   event_.bytes = bytes;
-  policy_->on_event(event_);
+  if (kind == Event::Kind::kStep || policy_->reads_trace()) policy_->on_event(event_);
   if (observer_ != nullptr) observer_->on_event(event_);
 }
 

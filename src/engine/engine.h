@@ -7,10 +7,10 @@
 #include <span>
 #include <vector>
 
+#include "engine/arena.h"
 #include "engine/backend.h"
 #include "engine/graph.h"
 #include "engine/policy.h"
-#include "engine/spares.h"
 #include "engine/trace.h"
 
 namespace dtr::engine {
@@ -88,6 +88,8 @@ class Engine {
   // A number that no Operator::visit holds yet, to mark the operators that one walk has seen.
   std::uint64_t new_visit() { return ++visits_; }
 
+  // If not, a CallInfo needs only its name and cost.
+  bool is_traced() const { return observer_ != nullptr || policy_->reads_trace(); }
   Bytes limit() const { return limit_; }
   // The sum of the costs of all runs and replays so far.
   Nanos now() const { return counters_.base_cost + counters_.recompute_cost; }
@@ -104,6 +106,9 @@ class Engine {
  private:
   // engine.cpp: the graph.
   Value& add_value(Bytes bytes, std::unique_ptr<Payload> payload);
+  void add_operator(std::span<Value* const> inputs, std::span<Value* const> externals,
+                    const CallInfo& info, std::span<NewValue> results,
+                    std::unique_ptr<Payload> payload);
   void mark_dead(Value& value);
   void detach_from_producer(Value& value);
   void collect(Value& value);
@@ -152,8 +157,8 @@ class Engine {
   bool pending_exposed_ = false;  // Whether pending values are evictable too.
   std::uint64_t visits_ = 0;
   std::vector<Operator*> garbage_;
-  Spares<Value> spare_values_;
-  Spares<Operator> spare_operators_;
+  Arena<Value> value_arena_;
+  Arena<Operator> operator_arena_;
   Event event_;  // Reused, so that reporting allocates nothing.
 };
 

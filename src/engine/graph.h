@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <memory>
 #include <string_view>
-#include <vector>
 
+#include "engine/short_vector.h"
 #include "engine/types.h"
 
 namespace dtr::engine {
@@ -31,7 +31,7 @@ struct Value {
   ValueId id = 0;
   Bytes bytes = 0;
   Operator* producer = nullptr;  // Null for a constant, which is always resident.
-  std::vector<Use> consumers;
+  ShortVector<Use, 2> consumers;
   Nanos last_use = 0;
   int locks = 0;
   int pending = 0;  // Reads by replays that are scheduled and have not begun.
@@ -64,8 +64,8 @@ struct Operator {
 
   std::string_view name;
   Nanos cost = 0;
-  std::vector<Input> inputs;
-  std::vector<Output> outputs;
+  ShortVector<Input, 3> inputs;
+  ShortVector<Output, 1> outputs;
   std::uint64_t id = 0;  // Grows with the order of first runs.
   int pending_replays = 0;
   int wanted_outputs = 0;

@@ -23,14 +23,17 @@ class Policy : public Observer {
 
   // A simulation shows the trace that it is about to run.
   virtual void foresee(const Trace& /*trace*/, Bytes /*limit*/) {}
-  // Precedes a call and the replays that it needs. May call Engine::rerun.
+  // While it reads the trace, precedes a call and the replays that it needs. May call
+  // Engine::rerun.
   virtual void prepare(std::uint64_t /*signature*/) {}
   // Whether a dead value should hold its buffer. To end that, call Engine::settle.
   virtual bool keeps(const Value& /*value*/) const { return false; }
   // Whether a value that an evicted one needs should outlast its release, as a replay's would.
   virtual bool keeps_sources() const { return false; }
 
+  // Hears of each step's beginning, and of the other events while it reads the trace.
   void on_event(const Event& /*event*/) override {}
+  bool reads_trace() const { return reads_trace_; }
   // A result or a constant; never an external value.
   virtual void on_created(Value& /*value*/) {}
   virtual void on_destroyed(Value& /*value*/) {}
@@ -41,9 +44,11 @@ class Policy : public Observer {
 
  protected:
   Engine& engine() const { return *engine_; }
+  void set_reads_trace(bool reads) { reads_trace_ = reads; }
 
  private:
   Engine* engine_ = nullptr;
+  bool reads_trace_ = false;
 };
 
 struct PolicyEntry {

@@ -198,9 +198,7 @@ void Call::run_kernel() {
     }
   }
 
-  if (!capturing_) {
-    timer_ = device.start_timer(known_.timings < device::CallStatistics::kEnoughTimings);
-  }
+  if (!capturing_) timer_ = device.start_timer(known_);
   failures_ = device.failed_allocations();
   if (can_retry) {
     run_kernel_with_retries(draw ? &*draw : nullptr);
@@ -240,7 +238,7 @@ void Call::finish() {
   info.signature = signature_;
   info.replay_scratch = 0;
   info.untracked_results = result_bytes;
-  tensors_.list_unmarked(info.constant_positions);
+  if (runtime_->engine().is_traced()) tensors_.list_unmarked(info.constant_positions);
   if (record_ && is_worth_recording(adoptable)) {
     complete_record(adoptable, info);
   } else {

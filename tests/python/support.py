@@ -14,7 +14,18 @@ import torch_dtr as dtr
 
 ROWS, WIDTH = 1024, 32
 ACTIVATION = ROWS * WIDTH * 4
-POLICIES = ["auto", "online", "plan", "dtr", "dtr-eq", "dtr-local", "msps", "lru", "largest", "random"]
+POLICIES = [
+    "auto",
+    "online",
+    "plan",
+    "dtr",
+    "dtr-eq",
+    "dtr-local",
+    "msps",
+    "lru",
+    "largest",
+    "random",
+]
 
 
 def network(depth=16, middle=nn.Tanh):

@@ -27,7 +27,6 @@ import torch_dtr as dtr
 from torch_dtr import testing
 
 
-
 def step(model, x):
     model.zero_grad()
     loss_of(model(x)).backward()

@@ -9,7 +9,7 @@ namespace {
 
 class DtrEq final : public RankedPolicy {
  public:
-  DtrEq() : RankedPolicy(Score::kWeightPerStaleness) {}
+  DtrEq() : RankedPolicy(Score::kWeightPerStaleness) { set_reads_trace(true); }
 
   Value& choose_victim() override {
     if (!tracking_) rebuild();

@@ -1,5 +1,7 @@
 // `plan` and `auto`: follow a plan for a step that is known, and act as `online` otherwise.
+#include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "engine/planner/follower.h"
 #include "engine/planner/known_steps.h"
@@ -10,9 +12,13 @@
 namespace dtr::engine {
 namespace {
 
+// After this many steps under a limit that none has reached, `auto` stops recording until one does.
+// The second step is the first with optimizer state.
+constexpr int kCalmSteps = 2;
+
 class Planned final : public OnlinePolicy {
  public:
-  explicit Planned(bool thrifty) : thrifty_(thrifty), steps_(thrifty) {}
+  explicit Planned(bool thrifty) : thrifty_(thrifty), steps_(thrifty) { set_reads_trace(true); }
 
   Value& choose_victim() override {
     Value* victim = follower_.following() ? follower_.victim() : nullptr;
@@ -120,8 +126,11 @@ class Planned final : public OnlinePolicy {
       outcome_.evicted = has_evicted();
       steps_.learn(*step, outcome_);
     }
+    const bool same_limit = std::exchange(last_limit_, engine().limit()) == engine().limit();
+    calm_steps_ = same_limit && !has_evicted() ? std::min(calm_steps_ + 1, kCalmSteps) : 0;
     start_ = counters;
-    recorder_.start(engine().values(), engine().untracked_bytes());
+    set_reads_trace(!thrifty_ || calm_steps_ < kCalmSteps || !steps_.empty());
+    if (reads_trace()) recorder_.start(engine().values(), engine().untracked_bytes());
   }
 
   bool thrifty_;
@@ -130,6 +139,8 @@ class Planned final : public OnlinePolicy {
   planner::Follower follower_;
   std::optional<planner::KnownStep> foreseen_;  // A simulation's whole trace, as one step.
   planner::KnownSteps::Outcome outcome_;
+  Bytes last_limit_ = -1;
+  int calm_steps_ = 0;
   Counters start_;  // Of this step.
 };
 
