@@ -1,8 +1,12 @@
 """The first two promises on the benchmark models: the same bits, and a limit that holds."""
 
 import ctypes
+import multiprocessing
 from argparse import Namespace
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.measure import (
     Samples,
@@ -14,7 +18,9 @@ from benchmarks.measure import (
     training_of,
     trainings,
 )
-from benchmarks.report import Report
+from benchmarks.report import Report, Row
+
+_Result = TypeVar("_Result")
 
 _FLAT_TOLERANCE_BYTES = 1 << 20
 # Resident memory also holds what is not a tensor: autograd's graph, our records, BLAS buffers.
@@ -61,34 +67,55 @@ def exact(options: Namespace) -> Report:
 def resident(options: Namespace) -> Report:
     """The limit checked from outside, by the kernel's high-water mark of resident memory."""
     report = Report()
-    for training in trainings(options.models, options.size):
-        cases = [
-            ("plain", plain, training.plain_peak),
-            ("checkpoint", training.checkpointing(), training.checkpoint_peak()),
-            *((f"dtr at {at}", budgeted(n), n) for at, n in training.standard_limits().items()),
-        ]
-        for label, method, expected in cases:
+    for name in options.models:
+        # The profiler and other models leave holes in the heap. malloc would put tensors in them,
+        # and those pages stay resident after the tensors are freed.
+        peaks = _in_new_process(_profiled_peaks, name, options.size)
+        for row in _in_new_process(_resident_rows, name, options.size, peaks, options.repeats):
+            report.add(**row)
+            if row["method"].startswith("dtr"):
+                excess = float("nan") if row["note"] else row["excess_share"]
+                quantity = f"{name}, {row['method']}: resident memory over the limit"
+                report.at_most(quantity, excess, _RESIDENT_TOLERANCE, ".2%")
+    return report
+
+
+def _in_new_process(function: Callable[..., _Result], *arguments: object) -> _Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        return worker.submit(function, *arguments).result()
+
+
+def _profiled_peaks(name: str, size: str) -> dict[str, int]:
+    with training_of(name, size) as training:
+        limits = {f"dtr at {at}": limit for at, limit in training.standard_limits().items()}
+        return {"plain": training.plain_peak, "checkpoint": training.checkpoint_peak(), **limits}
+
+
+def _resident_rows(name: str, size: str, peaks: dict[str, int], repeats: int) -> list[Row]:
+    rows = []
+    with training_of(name, size) as training:
+        peers = {"plain": plain, "checkpoint": training.checkpointing()}
+        for label, expected in peaks.items():
+            method = peers.get(label) or budgeted(expected)
             training.run(method)  # Libraries allocate their own buffers on first use.
             training.prepare()
             before = _resident_bytes()
             Path("/proc/self/clear_refs").write_text("5")
             samples = Samples()
-            for _ in range(options.repeats if label.startswith("dtr") else 1):
+            for _ in range(1 if label in peers else repeats):
                 training.run(method, samples)
             peak = training.resting + process_bytes("VmHWM") - before
-            report.add(
-                model=training.name,
-                method=label,
-                limit_or_tensor_peak_bytes=expected,
-                resident_peak_bytes=peak,
-                excess_share=peak / expected - 1,
-                note=samples.failure,
+            rows.append(
+                {
+                    "model": name,
+                    "method": label,
+                    "limit_or_tensor_peak_bytes": expected,
+                    "resident_peak_bytes": peak,
+                    "excess_share": peak / expected - 1,
+                    "note": samples.failure,
+                }
             )
-            if label.startswith("dtr"):
-                excess = float("nan") if samples.failure else peak / expected - 1
-                quantity = f"{training.name}, {label}: resident memory over the limit"
-                report.at_most(quantity, excess, _RESIDENT_TOLERANCE, ".2%")
-    return report
+    return rows
 
 
 def flat(options: Namespace) -> Report:
