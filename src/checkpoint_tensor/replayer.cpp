@@ -134,10 +134,12 @@ void Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
     Slot::of(*outputs[i].value).buffer() = std::move(written[i]);
   }
   // An accelerator has only been given the work, so there the cost stands in for the time.
-  const std::chrono::duration<double> time = device.id().is_cpu()
-                                                 ? std::chrono::steady_clock::now() - start
-                                                 : std::chrono::nanoseconds(op.cost);
-  runtime_.scopes().unreported().recompute_seconds += time.count();
+  engine::Nanos time = op.cost;
+  if (device.id().is_cpu()) {
+    time = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+    runtime_.call_statistics().add_replay_timing(record.signature, time);
+  }
+  runtime_.scopes().unreported().recompute_seconds += engine::to_seconds(time);
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -14,12 +14,17 @@ class CallStatistics {
   struct Entry {
     engine::Nanos cost = 0;
     int timings = 0;
+    int replays = 0;
+    double replay_factor = 1;  // A replay's time over `cost`.
     engine::Bytes peak = -1;   // Results and workspace together; negative until it has run.
     engine::Bytes needed = 0;  // The part of the peak that it is sure to take again.
     engine::Bytes results = 0;
     bool unstable = false;  // It has changed its algorithm for lack of memory.
 
     bool is_timed() const { return timings >= kEnoughTimings; }
+    engine::Nanos replay_cost() const {
+      return static_cast<engine::Nanos>(replay_factor * static_cast<double>(cost));
+    }
   };
 
   Entry find(std::uint64_t signature) const {
@@ -27,9 +32,8 @@ class CallStatistics {
     return found == entries_.end() ? Entry() : found->second;
   }
 
-  // The cost follows the typical time, which is what a replay takes. It starts from the least of
-  // the first runs, as those also pay for page faults and kernel selection, and outliers count
-  // little.
+  // The cost follows the typical time. It starts from the least of the first runs, as those also
+  // pay for page faults and kernel selection, and outliers count little.
   void add_timing(std::uint64_t signature, engine::Nanos time) {
     Entry& entry = at(signature);
     if (entry.timings == 0) {
@@ -40,6 +44,17 @@ class CallStatistics {
       entry.cost += (std::min(time, 2 * entry.cost) - entry.cost) / kRunsAveraged;
     }
     entry.timings = std::min(entry.timings + 1, kEnoughTimings);
+  }
+
+  // A first run often finds its inputs in the cache, and a replay does not. This is a factor, so
+  // that it stays right for an operator that gets faster or slower and is not replayed again.
+  void add_replay_timing(std::uint64_t signature, engine::Nanos time) {
+    Entry& entry = at(signature);
+    if (entry.cost == 0) return;
+    const double factor =
+        std::min(static_cast<double>(time) / static_cast<double>(entry.cost), kMaxReplayFactor);
+    entry.replays = std::min(entry.replays + 1, kReplaysAveraged);
+    entry.replay_factor += (factor - entry.replay_factor) / (entry.replays + 1);
   }
 
   void set_memory(std::uint64_t signature, engine::Bytes peak, engine::Bytes needed,
@@ -58,6 +73,8 @@ class CallStatistics {
  private:
   static constexpr int kEnoughTimings = 3;
   static constexpr int kRunsAveraged = 4;
+  static constexpr int kReplaysAveraged = 31;
+  static constexpr double kMaxReplayFactor = 4;
   // Shapes that never repeat must not grow the table without end.
   static constexpr std::size_t kMaxEntries = 1 << 16;
 

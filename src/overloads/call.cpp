@@ -224,7 +224,8 @@ void Call::finish() {
     result_bytes = find_results(adoptable);
     info.allocations = runtime_->measure_kernel();
     const auto learned = statistics.find(signature_);
-    info.cost = learned.timings > 0 ? learned.cost
+    if (!time && learned.timings > 0) time = learned.cost;
+    info.cost = learned.timings > 0 ? learned.replay_cost()
                                     : runtime_->settings().profile->estimate(
                                           estimate_work(info_, tensors_, causal_, results()));
   } catch (...) {

@@ -122,6 +122,15 @@ TEST_CASE("auto acts as online in a step that it has not seen") {
   CHECK(costs[4] == costs[2]);
 }
 
+TEST_CASE("auto comes to plan a step that follows many which fit") {
+  const StepShape small{.blocks = 2};
+  const Nanos online = online_cost({});
+  const Costs costs = step_costs("auto", {small, small, small, small, {}, small, {}, {}, {}});
+  CHECK(costs[3] == 0);
+  CHECK(costs[4] == online);
+  CHECK(costs[8] < online);
+}
+
 TEST_CASE("a plan is given up where the step turns out longer or shorter") {
   const StepShape other{.blocks = GENERATE(8, 20)};
   CHECK(step_costs("auto", {{}, {}, {}, other})[3] < online_cost(other) * 3 / 2);
