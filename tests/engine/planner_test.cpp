@@ -47,6 +47,41 @@ Costs step_costs(std::string_view policy, const std::vector<StepShape>& steps) {
 
 Nanos online_cost(const StepShape& step) { return step_costs("online", {step}).front(); }
 
+// An encoder and a decoder with skip connections. Its peak is narrow, at the widest join.
+Trace u_shaped_trace(int levels) {
+  TraceBuilder builder;
+  std::vector<std::pair<ValueId, Bytes>> saved;
+  const auto save = [&](std::vector<ValueId> inputs, Bytes bytes, Nanos cost) {
+    return saved.emplace_back(builder.call(std::move(inputs), bytes, cost), bytes).first;
+  };
+  ValueId last = save({}, 100, 1'000'000);
+  const auto add_block = [&](Bytes bytes) {
+    for (int layer = 0; layer < 2; ++layer) {
+      last = save({last}, bytes, 60 * bytes);
+      last = save({last}, bytes, 13 * bytes);
+    }
+  };
+  std::vector<ValueId> skips;
+  for (int level = levels; level-- > 0;) {
+    add_block(Bytes{100} << level);
+    skips.push_back(last);
+  }
+  for (int level = 1; level < levels; ++level) {
+    const Bytes bytes = Bytes{100} << level;
+    const ValueId enlarged = builder.call({last}, bytes, 18 * bytes);
+    last = save({skips[levels - 1 - level], enlarged}, 2 * bytes, 18 * bytes);
+    builder.add(Kind::kRelease, enlarged);
+    add_block(bytes);
+  }
+  for (; !saved.empty(); saved.pop_back()) {
+    const auto [value, bytes] = saved.back();
+    builder.call({value}, 0, 100 * bytes);
+    builder.trace.back().call.allocations = {bytes};
+    builder.add(Kind::kRelease, value);
+  }
+  return builder.trace;
+}
+
 }  // namespace
 
 TEST_CASE("a plan drops what is cheapest, not what is oldest") {
@@ -85,6 +120,19 @@ TEST_CASE("a plan costs what it says, and no more than online") {
   CHECK(cost > 0);
   const SimulationResult online = simulate(trace, {.limit = limit, .policy = "online"});
   if (online.status == Status::kOk) CHECK(cost <= online.recompute_cost);
+}
+
+TEST_CASE("more memory does not make the plan for a narrow peak dearer") {
+  const Trace trace = u_shaped_trace(GENERATE(4, 5));
+  const Bytes peak = simulate(trace, {}).peak_bytes;
+  Nanos least = kForever;
+  for (int percent = 48; percent <= 58; percent += 2) {
+    CAPTURE(percent);
+    const SimulationResult run = simulate(trace, {.limit = peak * percent / 100, .policy = "plan"});
+    REQUIRE(run.status == Status::kOk);
+    CHECK(run.recompute_cost <= least);
+    least = std::min(least, run.recompute_cost);
+  }
 }
 
 TEST_CASE("there is no plan for a limit below what one operator needs") {

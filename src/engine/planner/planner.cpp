@@ -9,7 +9,11 @@ namespace {
 
 constexpr Nanos kTimePerWork = 4;
 constexpr int kMaxStarts = 12;
-constexpr int kMaxFruitlessRounds = 256;
+constexpr int kMaxFruitlessRounds = 512;
+// How many times the usual work may go into a limit at which plans are hard to find or to better.
+constexpr std::int64_t kHardLimitFactor = 4;
+// A search is rugged if one of its starts costs this part more than its best schedule.
+constexpr Nanos kRuggedParts = 16;
 
 std::int64_t work_for(const Step& step, Effort effort) {
   const std::int64_t moments = step.size();
@@ -46,21 +50,27 @@ bool has_moment_beyond(const Step& step, Bytes limit) {
   return false;
 }
 
+int draw_focus(Search& search) { return 2 << search.draw(3); }
+
 // Shrinks the plain step several times, in varied ways, and leaves the cheapest that fits.
-// Stops at `enough` work if it has one, and else at `most`.
-bool find_start(Schedule& schedule, Search& search, Bytes limit, std::int64_t enough,
-                std::int64_t most) {
+// Stops at `enough` work if it has one, and else at `most`. Returns the cost of the dearest.
+std::optional<Nanos> find_start(Schedule& schedule, Search& search, Bytes limit,
+                                std::int64_t enough, std::int64_t most) {
   std::vector<Position> best;
   Nanos best_cost = kForever;
+  std::optional<Nanos> worst_cost;
   for (int start = 0; start < kMaxStarts; ++start) {
-    const bool found = best_cost != kForever;
+    const bool found = worst_cost.has_value();
     if (best_cost == 0 || schedule.work() >= (found ? enough : most)) break;
-    const Search::Bounds bounds{
-        .work = found ? 2 * enough : most, .stalls = 16, .noise = start == 0 ? 0 : 0.3};
+    const Search::Bounds bounds{.work = found ? 2 * enough : most,
+                                .stalls = 16,
+                                .noise = start == 0 ? 0 : 0.3,
+                                .focus = start % 4 < 2 ? 0 : draw_focus(search)};
     const Bytes margin = start % 2 == 0 ? 0 : limit / (32 << search.draw(3));
     if (margin > 0) search.shrink(limit - margin, {.work = bounds.work, .noise = bounds.noise});
     if (search.shrink(limit, bounds)) {
       search.relax(limit);
+      worst_cost = std::max(worst_cost.value_or(0), schedule.cost());
       if (schedule.cost() < best_cost) {
         best = schedule.replays();
         best_cost = schedule.cost();
@@ -69,25 +79,40 @@ bool find_start(Schedule& schedule, Search& search, Bytes limit, std::int64_t en
     schedule.undo(0);
   }
   for (const Position replay : best) schedule.insert(replay);
-  return best_cost != kForever;
+  return worst_cost;
 }
 
-// Takes the schedule away from its local optimum, in one of three ways.
+void remove_if_possible(Schedule& schedule, Position replay) {
+  if (schedule.contains(replay) && schedule.can_remove(replay)) schedule.remove(replay);
+}
+
+void remove_scattered(Schedule& schedule, Search& search) {
+  const std::vector<Position> replays = schedule.replays();
+  std::size_t count = 1 + search.draw(std::max<std::size_t>(replays.size() / 16, 3));
+  while (count-- > 0) remove_if_possible(schedule, replays[search.draw(replays.size())]);
+}
+
+// Checkpoints can only move together with their neighbours, which scattered removals leave alone.
+void remove_stretch(Schedule& schedule, Search& search) {
+  const std::vector<Position> replays = schedule.replays();
+  const std::size_t first = search.draw(replays.size());
+  const std::size_t end = std::min(first + 1 + search.draw(replays.size()), replays.size());
+  for (std::size_t i = end; i-- > first;) remove_if_possible(schedule, replays[i]);
+}
+
+// Takes the schedule away from its local optimum. REQUIRES: it has a replay.
 void disturb(Schedule& schedule, Search& search, Bytes limit, const Search::Bounds& bounds) {
   const Bytes swing = limit / (8 << search.draw(5));
-  switch (search.draw(3)) {
+  switch (search.draw(5)) {
     case 0:
       return search.relax(limit + swing);
     case 1:
       search.shrink(limit - swing, bounds);
       return;
+    case 2:
+      return remove_scattered(schedule, search);
     default:
-      const std::vector<Position> replays = schedule.replays();
-      std::size_t count = 1 + search.draw(std::max<std::size_t>(replays.size() / 16, 3));
-      while (count-- > 0) {
-        const Position replay = replays[search.draw(replays.size())];
-        if (schedule.contains(replay) && schedule.can_remove(replay)) schedule.remove(replay);
-      }
+      return remove_stretch(schedule, search);
   }
 }
 
@@ -96,7 +121,11 @@ void improve(Schedule& schedule, Search& search, Bytes limit, std::int64_t work)
   while (schedule.work() < work && schedule.cost() > 0 && fruitless < kMaxFruitlessRounds) {
     schedule.commit();
     const Nanos cost = schedule.cost();
-    const Search::Bounds bounds{.work = work, .cost = 2 * cost, .stalls = 2, .noise = 0.5};
+    // A round that stalls or grows much dearer rarely wins, and its work buys several others.
+    const Search::Bounds bounds{.work = work,
+                                .cost = cost + cost / 4,
+                                .noise = 0.5,
+                                .focus = search.draw(4) == 0 ? 0 : draw_focus(search)};
     disturb(schedule, search, limit, bounds);
     const bool fits = search.shrink(limit, bounds);
     if (fits) search.relax(limit);
@@ -112,8 +141,13 @@ std::optional<Plan> make_plan(const Step& step, Bytes limit, Effort effort) {
   Schedule schedule(step);
   Search search(schedule);
   const std::int64_t work = work_for(step, effort);
-  if (!find_start(schedule, search, limit, work / 3, 4 * work)) return std::nullopt;
+  const std::int64_t most = kHardLimitFactor * work;
+  const std::optional<Nanos> worst_cost = find_start(schedule, search, limit, work / 3, most);
+  if (!worst_cost) return std::nullopt;
   improve(schedule, search, limit, work);
+  // Local optima that far apart suggest a better one still, and leave the result to luck.
+  const bool is_rugged = *worst_cost - schedule.cost() > schedule.cost() / kRuggedParts;
+  if (effort == Effort::kFull && is_rugged) improve(schedule, search, limit, most);
   return to_plan(schedule);
 }
 

@@ -23,7 +23,7 @@ enum class Effort : std::uint8_t { kQuick, kFull };
 // Deterministic. Nothing if it finds no schedule within the limit.
 std::optional<Plan> make_plan(const Step& step, Bytes limit, Effort effort);
 
-// About how long make_plan takes; up to four times that at limits where little fits.
+// About how long make_plan takes; up to four times that where little fits or plans vary widely.
 Nanos planning_time(const Step& step, Effort effort);
 
 }  // namespace dtr::engine::planner

@@ -6,6 +6,8 @@ namespace {
 // The price just under the target, and the share of the target over which it falls to a quarter.
 constexpr double kNearPrice = 0.25;
 constexpr double kNearMargin = 0.03;
+// Under focus, how many moments that barely pass the target weigh as much as the peak.
+constexpr double kPeakWeight = 256;
 
 }  // namespace
 
@@ -13,6 +15,17 @@ void Prices::aim(Bytes target) {
   target_ = target;
   weights_.assign(schedule_.step().moments.size(), 1);
   moments_.resize(weights_.size() + 1);
+}
+
+void Prices::focus(int power) {
+  const auto highest = static_cast<double>(schedule_.peak() - target_);
+  schedule_.for_moments_above(target_, [&](Index moment, Bytes peak) {
+    const double height = static_cast<double>(peak - target_) / highest;
+    double weight = kPeakWeight;
+    // Not std::pow, whose last bit differs between libraries.
+    for (int i = 0; i < power; ++i) weight *= height;
+    weights_[moment] += weight;
+  });
 }
 
 void Prices::insist() {

@@ -14,6 +14,9 @@ class Prices {
 
   // Sets the target, and weighs all moments alike.
   void aim(Bytes target);
+  // Weighs the moments that pass the target by how near they are to the peak, to this power. With
+  // equal weights, many long gaps are split where one short gap across the peak costs less.
+  void focus(int power);
   // Doubles the weight of the moments that pass the target, so that others may give way to them.
   void insist();
   void update();

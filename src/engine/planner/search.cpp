@@ -22,6 +22,7 @@ constexpr auto kIsWorse = [](const auto& a, const auto& b) {
 
 bool Search::shrink(Bytes target, const Bounds& bounds) {
   prices_.aim(target);
+  if (bounds.focus > 0) prices_.focus(bounds.focus);
   int stalls = 0;
   double ceiling = 0;
   while (schedule_.peak() > target) {

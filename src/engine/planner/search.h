@@ -18,6 +18,7 @@ class Search {
     Nanos cost = kForever;
     int stalls = 0;    // How often to try again, with more weight on what does not fit.
     double noise = 0;  // Each gap's ratio is raised by a random share, up to this.
+    int focus = 0;     // The power for Prices::focus; none if 0.
   };
 
   // Splits gaps, those that remove the most excess for their cost first. False if it gives up.
