@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import builtins
 import os
 import sys
 import types
@@ -80,6 +81,7 @@ def main() -> None:
     sys.path[0] = str(script.resolve().parent)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = str(script.absolute())
+    vars(module)["__builtins__"] = builtins
     exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
 
 

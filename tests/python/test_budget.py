@@ -294,7 +294,7 @@ def test_the_command_line_runs_an_unedited_script(tmp_path):
         "h = x = torch.full((1 << 16,), float(sys.argv[2]), requires_grad=True)\n"
         "for _ in range(sibling.DEPTH): h = h.sin()\n"
         "h.sum().backward()\n"
-        "print(__name__, sys.argv[1:], x.grad.sum().item())\n"
+        "print(__name__, type(__builtins__), sys.argv[1:], x.grad.sum().item())\n"
         "sys.exit(3)"
     )
     plain = run_python(script, "--log", "0.5", check=False)
