@@ -23,11 +23,7 @@ Runtime* find_runtime(Layout layout, Device device) {
       c10::layout_or_default(layout) != c10::kStrided) {
     return nullptr;
   }
-  const auto keys = c10::impl::tls_local_dispatch_key_set();
-  if (!keys.included_.has(kDispatchKey) || keys.excluded_.has(kDispatchKey) ||
-      !c10::impl::hasDeviceGuardImpl(device->type())) {
-    return nullptr;
-  }
+  if (!is_intercepting() || !c10::impl::hasDeviceGuardImpl(device->type())) return nullptr;
   return Runtime::find_active(
       device->has_index() ? *device : c10::impl::getDeviceGuardImpl(device->type())->getDevice());
 }
@@ -82,20 +78,23 @@ at::Tensor empty_strided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides,
                             : allocate(*runtime, count_bytes(sizes, strides, type), kernel);
 }
 
-template <typename Function>
-c10::RegistrationHandleRAII take_over(const char* name, const char* overload, Function function) {
-  const Silence silence;  // PyTorch warns of any kernel that replaces another.
-  return c10::Dispatcher::singleton().registerImpl(
-      {name, overload}, c10::DispatchKey::BackendSelect,
-      c10::KernelFunction::makeFromUnboxedFunction(function), std::nullopt, nullptr, "torch_dtr");
-}
-
 }  // namespace
 
+c10::RegistrationHandleRAII take_over_backend_select(c10::OperatorName name,
+                                                     c10::KernelFunction kernel) {
+  const Silence silence;  // PyTorch warns of any kernel that replaces another.
+  return c10::Dispatcher::singleton().registerImpl(std::move(name), c10::DispatchKey::BackendSelect,
+                                                   std::move(kernel), std::nullopt, nullptr,
+                                                   "torch_dtr");
+}
+
 void watch_factories() {
-  [[maybe_unused]] static const auto* const kRegistrations =
-      new std::array{take_over("aten::empty", "memory_format", TORCH_FN(empty)),
-                     take_over("aten::empty_strided", "", TORCH_FN(empty_strided))};
+  using c10::KernelFunction;
+  [[maybe_unused]] static const auto* const kRegistrations = new std::array{
+      take_over_backend_select({"aten::empty", "memory_format"},
+                               KernelFunction::makeFromUnboxedFunction(TORCH_FN(empty))),
+      take_over_backend_select({"aten::empty_strided", ""},
+                               KernelFunction::makeFromUnboxedFunction(TORCH_FN(empty_strided)))};
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -4,7 +4,6 @@
 #include <c10/util/hash.h>
 
 #include <cstring>
-#include <unordered_map>
 #include <utility>
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
@@ -12,6 +11,7 @@
 #include "checkpoint_tensor/recycled.h"
 #include "checkpoint_tensor/write_watch.h"
 #include "device/raw_tensor.h"
+#include "device/storage_set.h"
 
 namespace dtr::checkpoint_tensor {
 namespace {
@@ -21,10 +21,8 @@ const char* address(const c10::Storage& storage) {
       storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
 }
 
-// The weak references keep other storages from taking these addresses.
-auto& lent() {
-  using Weak = c10::weak_intrusive_ptr<c10::StorageImpl>;
-  static auto* const storages = new std::unordered_map<const c10::StorageImpl*, Weak>;
+device::StorageSet& lent() {
+  static auto* const storages = new device::StorageSet;
   return *storages;
 }
 
@@ -208,12 +206,7 @@ bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
 }
 
 void HeldInputs::note_lent(const c10::Storage& storage) {
-  static std::size_t next_sweep = 0;
-  if (lent().size() >= next_sweep) {
-    std::erase_if(lent(), [](const auto& entry) { return entry.second.expired(); });
-    next_sweep = 2 * lent().size() + 1;
-  }
-  lent().emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+  lent().insert(*storage.unsafeGetStorageImpl());
 }
 
 }  // namespace dtr::checkpoint_tensor

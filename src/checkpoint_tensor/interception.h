@@ -16,6 +16,12 @@ inline void set_intercepting(bool on) {
   c10::impl::tls_set_dispatch_key_included(kDispatchKey, on);
 }
 
+// False inside a kernel that the runtime has called.
+inline bool is_intercepting() {
+  const auto keys = c10::impl::tls_local_dispatch_key_set();
+  return keys.included_.has(kDispatchKey) && !keys.excluded_.has(kDispatchKey);
+}
+
 // Spans a kernel that the runtime has called. The operators that it calls are its own business.
 class KernelScope {
  public:

@@ -15,6 +15,8 @@ struct Shared {
   bool lent = false;      // Guarded by loan_mutex.
   std::vector<std::function<void()>> put_off;
   std::vector<c10::Storage> to_drop;
+
+  bool has_work() const { return !put_off.empty() || !to_drop.empty(); }
 };
 
 Shared& shared() {
@@ -44,6 +46,16 @@ void acquire() {
   }
 }
 
+void release() {
+  Shared& state = shared();
+  while (!state.put_off.empty()) {
+    for (const auto& work : std::exchange(state.put_off, {})) work();
+  }
+  const std::vector<c10::Storage> dropped = std::exchange(state.to_drop, {});
+  owner.depth = 0;
+  state.mutex.unlock();
+}
+
 }  // namespace
 
 Lock::Lock() {
@@ -64,13 +76,14 @@ Lock::~Lock() {
     --owner.depth;
     return;
   }
-  Shared& state = shared();
-  while (!state.put_off.empty()) {
-    for (const auto& work : std::exchange(state.put_off, {})) work();
-  }
-  const std::vector<c10::Storage> dropped = std::exchange(state.to_drop, {});
-  owner.depth = 0;
-  state.mutex.unlock();
+  release();
+}
+
+void Lock::catch_up() {
+  if (!shared().has_work() || owner.depth > 1) return;
+  release();
+  acquire();
+  owner.depth = 1;
 }
 
 void Lock::when_at_rest(std::function<void()> work) {

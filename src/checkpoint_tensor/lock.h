@@ -31,6 +31,9 @@ class Lock {
 
   // Drops the storage after the outermost lock has ended. REQUIRES: the lock is held.
   static void drop_later(c10::Storage storage);
+  // Does what was put off now, if this thread's one lock is the outermost. That lets go of it for a
+  // moment. REQUIRES: the lock is held, and the engine is at rest.
+  static void catch_up();
 
  private:
   bool took_back_loan_ = false;

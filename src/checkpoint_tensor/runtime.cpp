@@ -7,7 +7,6 @@
 #include <array>
 
 #include "checkpoint_tensor/autograd_clock.h"
-
 #include "checkpoint_tensor/factories.h"
 #include "checkpoint_tensor/lock.h"
 
@@ -138,7 +137,7 @@ void Runtime::stop_if_idle() {
 }
 
 void Runtime::begin_step() {
-  had_backward_ = false;
+  has_graph_ = had_backward_ = false;
   backward_task_ = -1;
   limiter_.begin_step();
   engine_.note_step();
@@ -172,6 +171,7 @@ void Runtime::enter(const Phase& phase) {
   } else {
     trim_history(HistoryTrimmer::Moment::kBeforeCall);
   }
+  has_graph_ = has_graph_ || phase.extends_graph;
 }
 
 void Runtime::leave() {

@@ -10,6 +10,7 @@
 #include "checkpoint_tensor/limiter.h"
 #include "checkpoint_tensor/replayer.h"
 #include "checkpoint_tensor/untracked_memory.h"
+#include "device/storage_set.h"
 
 namespace dtr::checkpoint_tensor {
 
@@ -67,6 +68,9 @@ class Runtime {
   // REQUIRES: the runtime is active.
   const Settings& settings() const { return scopes_.governing()->settings; }
   bool is_active() const { return active_; }
+  // Whether this step has begun to build autograd's graph, and has had no backward pass.
+  bool is_in_forward() const { return has_graph_ && !had_backward_ && scopes_.any_open(); }
+  bool is_after_backward() const { return had_backward_ && backward_task_ < 0; }
 
   device::Device& device() { return device_; }
   engine::Engine& engine() { return engine_; }
@@ -74,6 +78,8 @@ class Runtime {
   Scopes& scopes() { return scopes_; }
   Limiter& limiter() { return limiter_; }
   UntrackedMemory& untracked() { return untracked_; }
+  // See Note [What follows from gradients].
+  device::StorageSet& from_gradients() { return from_gradients_; }
   device::CallStatistics& call_statistics() { return call_statistics_; }
 
  private:
@@ -97,12 +103,15 @@ class Runtime {
   Limiter limiter_{engine_, device_, scopes_, held_};
   UntrackedMemory untracked_{engine_, device_};
   device::CallStatistics call_statistics_;
+  device::StorageSet from_gradients_;
   std::vector<Bytes> kernel_highs_;
   std::atomic<bool> active_ = false;
   int open_calls_ = 0;
   std::uint64_t first_later_node_ = 0;  // Of autograd's graph, after the last scope closed.
   int backward_task_ = -1;
-  bool had_backward_ = false;  // In this step.
+  // Both of this step.
+  bool has_graph_ = false;
+  bool had_backward_ = false;
 };
 
 }  // namespace dtr::checkpoint_tensor

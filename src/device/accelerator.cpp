@@ -8,10 +8,10 @@
 
 #include <atomic>
 #include <deque>
-#include <unordered_map>
 
 #include "device/device.h"
 #include "device/raw_tensor.h"
+#include "device/storage_set.h"
 #include "device/streams.h"
 
 namespace dtr::device {
@@ -134,17 +134,10 @@ class Accelerator final : public Device {
     return captured_.has_value();
   }
 
-  void note_graph_write(c10::StorageImpl& storage) override {
-    if (graph_writes_.size() >= next_purge_) {
-      std::erase_if(graph_writes_, [](const auto& entry) { return entry.second.expired(); });
-      next_purge_ = 2 * graph_writes_.size() + 1;
-    }
-    graph_writes_.try_emplace(&storage,
-                              c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
-  }
+  void note_graph_write(c10::StorageImpl& storage) override { graph_writes_.insert(storage); }
 
   bool is_written_by_graph(const c10::StorageImpl& storage) const override {
-    return !graph_writes_.empty() && graph_writes_.contains(&storage);
+    return graph_writes_.contains(&storage);
   }
 
   Timer start_timer(const CallStatistics::Entry& known) override {
@@ -193,10 +186,7 @@ class Accelerator final : public Device {
   std::deque<Pending> pending_;
   OwnUses own_uses_;
   std::optional<c10::Stream> captured_;
-  // The weak references keep the keys from being reused.
-  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>>
-      graph_writes_;
-  std::size_t next_purge_ = 0;
+  StorageSet graph_writes_;
 };
 
 }  // namespace

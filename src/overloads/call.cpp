@@ -99,6 +99,7 @@ void Call::prepare() {
         device.notice(*argument.storage());
       }
     }
+    from_gradients_ = follows_from_gradients();
     keep_unmanageable_inputs();
     if (!checkpoint_tensor::kCanWatchWrites) prepare_version_moves();
     prepare_writes();
@@ -154,6 +155,8 @@ void Call::prepare_version_moves() {
 // contents made safe, which can turn further arguments plain: hence the loop.
 void Call::prepare_writes() {
   for (;;) {
+    // What dropped history held must be gone before room is made, or a simulation evicts otherwise.
+    Lock::catch_up();
     recordable_ = can_record();
     c10::SmallVector<c10::StorageImpl*, 4> storages;
     for (Argument& argument : tensors_) {
@@ -222,6 +225,7 @@ void Call::finish() {
     if (!capturing_) time = device.stop_timer(timer_, signature_, statistics);
     wrap_aliases(results());
     result_bytes = find_results(adoptable);
+    if (from_gradients_) mark_writes_as_from_gradients();
     info.allocations = runtime_->measure_kernel();
     const auto learned = statistics.find(signature_);
     if (!time && learned.timings > 0) time = learned.cost;

@@ -9,7 +9,8 @@ namespace dtr::overloads {
 
 // The first run of one operator: makes its inputs resident, runs it as PyTorch would, and records
 // it if it can be replayed exactly. call.cpp has the run, recording.cpp what concerns the record,
-// and accelerated_call.cpp what only an accelerator needs.
+// updates.cpp what keeps optimizers out of it, and accelerated_call.cpp what only an accelerator
+// needs.
 class Call {
  public:
   Call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
@@ -38,6 +39,7 @@ class Call {
   Bytes guess_workspace(Bytes result_bytes) const;
   void await_replays();
   bool can_record() const;
+  bool follows_from_gradients() const;
   bool is_state_update() const;
   void begin_record();
 
@@ -50,6 +52,8 @@ class Call {
   void abandon();
   void learn(Bytes peak, Bytes result_bytes);
   void note_graph_writes();
+  void mark_as_from_gradients(c10::StorageImpl& storage);
+  void mark_writes_as_from_gradients();
   // Returns the bytes of all new results on the device.
   Bytes find_results(c10::SmallVectorImpl<NewResult>& adoptable);
   bool is_worth_recording(std::span<const NewResult> adoptable) const;
@@ -73,6 +77,7 @@ class Call {
   std::uint64_t signature_ = 0;
   device::CallStatistics::Entry known_;
   bool capturing_ = false;
+  bool from_gradients_ = false;
   bool recordable_ = false;
   bool causal_ = false;
   bool leaves_device_ = false;

@@ -20,12 +20,6 @@ using checkpoint_tensor::TensorArgument;
 // statistics, or that lies on the host while the operator runs elsewhere, such as a scalar.
 constexpr Bytes kMaxCopiedBytes = Bytes{64} * 1024;
 
-// Unlike the forward pass of a custom function and inference mode, which also stop forward AD.
-bool in_no_grad_block() {
-  const auto& state = c10::AutogradState::get_tls_state();
-  return !state.get_grad_mode() && state.get_fw_grad_mode();
-}
-
 at::Tensor copy_host_tensor(const Argument& argument) {
   const device::Uncounted uncounted;
   const Bytes bytes = argument.storage_bytes();
@@ -50,8 +44,7 @@ bool Call::can_record() const {
   const c10::Device device = runtime_->device().id();
   if (!runtime_->scopes().records(phase_.reads_checkpoints) || capturing_ || known_.unstable)
     return false;
-  // Gradients stay plain tensors, which is what optimizers and DDP expect.
-  if (phase_.backward_task >= 0 && !c10::GradMode::is_enabled()) return false;
+  if (from_gradients_) return false;
   if (!info_.trusted || !info_.has_plain_arguments || info_.has(kNeverReplay) ||
       info_.has(kKeepsArguments) || info_.has(kTakesArguments)) {
     return false;
@@ -88,23 +81,6 @@ bool Call::can_record() const {
   if (tensors_.any(writes_plain) && tensors_.any(is_exposed)) return false;
   return !tensors_.any(cannot_be_held) && !is_state_update() &&
          (settings.replay_nondeterministic || info_.is_reproducible(device, values()));
-}
-
-// What an optimizer does. Its state lives for all steps, and as a checkpoint tensor would keep each
-// step's gradients alive.
-bool Call::is_state_update() const {
-  if (!in_no_grad_block()) return false;
-  if (info_.has(kShapeOnly)) return true;
-  // An accelerator's optimizers work on lists, where a record would copy each small tensor.
-  if (stream_ && info_.name.starts_with("aten::_foreach_")) return true;
-  if (!tensors_.any([](const Argument& a) { return a.written && a.managed() != nullptr; })) {
-    return false;
-  }
-  return tensors_.any([&](const Argument& argument) {
-    return argument.managed() != nullptr
-               ? argument.written && argument.impl().requires_grad()
-               : argument.storage_bytes() >= runtime_->settings().min_bytes;
-  });
 }
 
 void Call::begin_record() {
@@ -162,6 +138,7 @@ Bytes Call::find_results(c10::SmallVectorImpl<NewResult>& adoptable) {
     device.notice(*storage);
     const auto bytes = static_cast<Bytes>(storage->nbytes());
     total += bytes;
+    if (from_gradients_) mark_as_from_gradients(*storage);
     if (record_ && bytes > 0 && bytes >= min_bytes && is_adoptable(impl)) {
       adoptable.push_back({&impl, place, index});
     }

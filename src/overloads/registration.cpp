@@ -6,6 +6,7 @@
 
 #include "checkpoint_tensor/interception.h"
 #include "overloads/call.h"
+#include "overloads/constants.h"
 #include "overloads/view.h"
 
 namespace dtr::overloads {
@@ -225,6 +226,7 @@ void intercept_unregistered(const c10::OperatorHandle& op, c10::DispatchKeySet k
 void register_overloads(bool thorough) {
   const Lock lock;
   Registry::instance().update(thorough);
+  intercept_constants();
 }
 
 void allow_replay(const std::string& name) {

@@ -146,6 +146,17 @@ def test_room_is_made_for_a_new_tensor(make):
     assert run.stats.recomputed_ops > 0
 
 
+def test_room_is_made_for_a_constant_of_the_forward_pass_and_for_its_replay():
+    source = torch.ones(MIB // 4, device=DEVICE, requires_grad=True)
+    limit = allocated() + 9 * MIB
+    with dtr.budget(limit) as run:
+        results = [source + i for i in range(8)]
+        assert peak_of(lambda: results.append(torch.ones(MIB, device=DEVICE))) <= limit
+        assert dtr.evict(results[-1])
+        assert [result[0].item() for result in results] == [*range(1, 9), 1]
+    assert run.stats.peak_bytes <= limit
+
+
 def test_a_copy_to_the_host_needs_no_room_and_one_from_it_does():
     source = torch.ones(MIB, device=DEVICE)
     with dtr.budget(allocated() + MIB):

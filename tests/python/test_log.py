@@ -44,8 +44,26 @@ def train(steps):
 
 @pytest.mark.parametrize("policy", ["auto", "online", "plan", "dtr-eq", "lru", "random"])
 def test_the_simulator_reproduces_the_run(tmp_path, policy):
-    log, work = tmp_path / "run.log", train(5)
-    limit = room_for(20)
+    assert_reproduced(train(5), tmp_path / "run.log", policy, activations=20)
+
+
+def test_the_simulator_reproduces_a_run_whose_history_is_trimmed(tmp_path):
+    model = network(12, lambda: nn.LayerNorm(WIDTH))
+
+    def work():
+        for _ in range(4):
+            h = batch()
+            for layer in model:
+                h = layer(h).clone()
+                h.data = h.data.sign()
+                h = F.dropout(h.tanh(), 0.1)
+            loss_of(h).backward()
+
+    assert_reproduced(work, tmp_path / "run.log", "online", activations=26)
+
+
+def assert_reproduced(work, log, policy, activations):
+    limit = room_for(activations)
     with budget(limit, policy=policy, log=log, max_slowdown=100) as run:
         work()
     result = simulate(log, "--budget", limit, "--policy", policy, "--max-slowdown", 1000)

@@ -214,7 +214,7 @@ def test_accumulation_clipping_and_optimizers_with_outputs_held(name):
         states = [
             t for state in optimizer.state.values() for t in state.values() if torch.is_tensor(t)
         ]
-        assert name == "lbfgs" or not any(map(dtr.is_checkpoint, states))
+        assert not any(map(dtr.is_checkpoint, states))
         return model.state_dict(), outputs[0].detach(), states
 
     assert_exact(program, activations=20)

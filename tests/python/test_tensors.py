@@ -6,7 +6,19 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import ACTIVATION, ROWS, WIDTH, assert_same_bits, batch, budget, room_for
+from support import (
+    ACTIVATION,
+    ROWS,
+    WIDTH,
+    assert_exact,
+    assert_same_bits,
+    batch,
+    budget,
+    gradients,
+    loss_of,
+    network,
+    room_for,
+)
 
 import torch_dtr as dtr
 from torch_dtr import testing
@@ -172,6 +184,41 @@ def test_a_custom_operator_may_draw_from_the_default_generator_besides_its_own()
             assert dtr.evict(y)
             assert y.sum() == first
             del y
+
+
+CONSTANTS = {
+    "zeros": torch.zeros,
+    "ones": torch.ones,
+    "full": lambda shape, **options: torch.full(shape, 0.5, **options),
+}
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_a_constant_that_a_forward_pass_scatters_into_is_recomputed(name):
+    def program(scope):
+        model, h, index = network(24), batch(), torch.randperm(ROWS)
+        with scope():
+            for layer in model:
+                h = CONSTANTS[name](h.shape).index_add_(0, index, layer(h))
+            loss_of(h).backward()
+        return gradients(model)
+
+    assert_exact(program, activations=14)
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_constants_are_plain_outside_a_forward_pass(name):
+    make, x = CONSTANTS[name], batch().requires_grad_()
+    with budget(None):
+        assert not dtr.is_checkpoint(make(x.shape))
+        loss = x.sin().sum()
+        inside = make(x.shape, dtype=torch.float64)
+        assert dtr.evict(inside)
+        assert make(x.shape, device="meta").is_meta
+        assert torch.zeros(x.shape, layout=torch.sparse_coo).is_sparse
+        loss.backward()
+        assert not dtr.is_checkpoint(make(x.shape))
+    assert_same_bits(inside, make(x.shape, dtype=torch.float64))
 
 
 @pytest.mark.parametrize("noise", [1, 4])

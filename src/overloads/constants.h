@@ -1,0 +1,10 @@
+#pragma once
+
+namespace dtr::overloads {
+
+// Operators without a tensor argument never reach our dispatch key. From this call on, zeros, ones
+// and full are recorded all the same within a forward pass, where they are masks and the targets of
+// scatters. Elsewhere they are weights, data and state, which stay plain.
+void intercept_constants();
+
+}  // namespace dtr::overloads
