@@ -64,7 +64,9 @@ def test_each_rank_keeps_its_own_limit_and_log(reports, folder, job):
 
 def test_fsdp_weights_are_copied_once_and_freed_by_backward(reports):
     for report in reports:
-        assert report["copies"] == pytest.approx([1, 0], abs=0.1)
+        after_forward, after_backward = report["copies"]
+        assert 0.65 < after_forward <= 1  # Only weights that a replay could need are copied.
+        assert after_backward == 0
 
 
 def test_unedited_script(reports, folder):
