@@ -58,7 +58,8 @@ def test_operators_are_replayed_or_have_a_reason_not_to_be(summary):
 
 
 def test_only_empty_and_its_kin_are_uninitialized(summary):
-    assert all("empty" in name for name in summary["uninitialized"])
+    kin = ["empty"] if torch.__version__ >= "2.16" else ["empty", "lstsq"]  # It read unset pivots.
+    assert all(any(part in name for part in kin) for name in summary["uninitialized"])
 
 
 def test_what_schemas_leave_out_is_in_the_table(summary):

@@ -10,6 +10,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <dtr/dtr.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>
 
 #include <future>
@@ -49,6 +50,15 @@ at::Tensor step() {
   return at::cat({weight.grad().flatten(), mean});
 }
 
+// Before torch 2.13, a plain tensor does not tell us when its pointer is taken.
+void write_from_outside(const at::Tensor& tensor) {
+  if (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 13 || dtr::is_evicted(tensor)) {
+    tensor.mutable_data_ptr<float>()[1] = 3;
+  } else {
+    tensor[1].fill_(3);
+  }
+}
+
 // Views, writes, releases and outside reads in a random order. Returns all that is left.
 at::Tensor shuffle_tensors(unsigned seed) {
   std::mt19937 random(seed);
@@ -62,7 +72,7 @@ at::Tensor shuffle_tensors(unsigned seed) {
       [](auto& a, const auto& b) { a.slice(0, 0, 9).add_(b.slice(0, 9, 18)); },
       [](auto& a, const auto& b) { a = std::get<0>(b.sort()); },
       [](auto& a, const auto& b) { a.set_data(b.neg()); },
-      [](auto& a, const auto&) { a.template mutable_data_ptr<float>()[1] = 3; },
+      [](auto& a, const auto&) { write_from_outside(a); },
       [](auto& a, const auto&) { dtr::pin(a); },
       [](auto&, const auto&) { dtr::evict_all(); },
       [](auto&, const auto&) { dtr::evict_all(); },
