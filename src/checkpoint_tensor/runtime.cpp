@@ -76,7 +76,9 @@ void Runtime::open(const std::shared_ptr<Scope>& scope,
     close(*scope);
     throw;
   }
-  if (outermost) begin_step();
+  if (!outermost) return;
+  take_graph_growth();  // What came before the scope is no part of its step.
+  begin_step();
 }
 
 void Runtime::close(Scope& scope) {

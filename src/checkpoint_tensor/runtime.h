@@ -17,7 +17,7 @@ namespace dtr::checkpoint_tensor {
 // Where a call stands in the training step.
 struct Phase {
   int backward_task = -1;      // Autograd's id of the running backward pass, or -1.
-  bool extends_graph = false;  // Autograd is recording it.
+  bool extends_graph = false;  // Autograd has recorded it, or something since the last call.
   bool reads_checkpoints = false;
 };
 

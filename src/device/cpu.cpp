@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <cstring>
+#include <random>
 
 #include "device/metered_device.h"
 #include "device/system_memory.h"
@@ -98,9 +99,10 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   // Reading the clock twice is felt by the shortest operators, so only a sample of them is timed.
   Timer start_timer(const CallStatistics::Entry& known) override {
     constexpr Nanos kShort = 10'000;
-    constexpr unsigned kStride = 7;
-    thread_local unsigned short_calls = 0;
-    if (known.is_timed() && known.cost < kShort && ++short_calls % kStride != 0) return {};
+    constexpr unsigned kOneIn = 8;
+    // At random, as a stride could fall on the same operators in every step.
+    thread_local std::minstd_rand dice;  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+    if (known.is_timed() && known.cost < kShort && dice() % kOneIn != 0) return {};
     return {std::chrono::steady_clock::now()};
   }
 

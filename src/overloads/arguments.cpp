@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "checkpoint_tensor/write_watch.h"
+
 namespace dtr::overloads {
 
 Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values) {
@@ -20,8 +22,19 @@ void Arguments::mark() {
   }
 }
 
+void Arguments::watch_marked() {
+  for (Argument& argument : *this) {
+    if (argument.marked != nullptr)
+      argument.watched = checkpoint_tensor::watch_writes(*argument.marked);
+  }
+}
+
 void Arguments::unmark() {
   for (Argument& argument : *this) {
+    // One that has turned plain meanwhile may be a held input, which needs the watch.
+    if (std::exchange(argument.watched, false) && argument.marked->value != nullptr) {
+      checkpoint_tensor::stop_watching(*argument.marked);
+    }
     if (argument.marked != nullptr) --std::exchange(argument.marked, nullptr)->kernels;
   }
 }

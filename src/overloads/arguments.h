@@ -17,6 +17,7 @@ struct Argument {
   bool written;
   bool shape_only;
   bool write_prepared = false;
+  bool watched = false;
   // The storage whose `kernels` we have raised. The tensor's own may be replaced by the call.
   CheckpointStorage* marked = nullptr;
   int input = -1;  // Its index among the engine's inputs.
@@ -41,6 +42,8 @@ class Arguments : public c10::SmallVector<Argument, 4> {
   // Lets the kernel read the checkpoint storages; see Note [Access from outside the dispatcher].
   void mark();
   void unmark();
+  // Until unmark, a kernel that takes a mutable pointer to a marked storage gets it for good.
+  void watch_marked();
 
   // The positions of all tensors that are not marked.
   void list_unmarked(std::vector<int>& positions) const;

@@ -57,6 +57,7 @@ std::optional<c10::Device> Call::device_argument() const {
   if (info_.device == OperatorInfo::kAbsent || !values()[info_.device].isDevice()) return {};
   const c10::Device target = values()[info_.device].toDevice();
   if (target.is_cpu() || target.is_meta()) return target.type();
+  if (!c10::impl::hasDeviceGuardImpl(target.type())) return target;  // PyTorch will refuse it.
   return target.has_index() ? target : c10::impl::getDeviceGuardImpl(target.type())->getDevice();
 }
 
@@ -80,8 +81,7 @@ void Call::prepare() {
   device::Device& device = runtime_->device();
   phase_ = {
       .backward_task = checkpoint_tensor::current_backward_task(),
-      .extends_graph = info_.returns_new_tensors && c10::GradMode::is_enabled() &&
-                       tensors_.any([](const Argument& a) { return a.impl().requires_grad(); }),
+      .extends_graph = checkpoint_tensor::take_graph_growth(),
       .reads_checkpoints = tensors_.any([](const Argument& a) { return a.managed() != nullptr; })};
   // A copy to another device takes other time and memory than the same copy from it.
   leaves_device_ = device_argument().value_or(device.id()) != device.id();
@@ -100,8 +100,9 @@ void Call::prepare() {
       }
     }
     from_gradients_ = follows_from_gradients();
+    if (from_gradients_) mark_writes_as_from_gradients();
     keep_unmanageable_inputs();
-    if (!checkpoint_tensor::kCanWatchWrites) prepare_version_moves();
+    if (!checkpoint_tensor::kCanWatchWrites) prepare_unwatched_writes();
     prepare_writes();
     gather_inputs();
     if (recordable_) begin_record();
@@ -125,6 +126,7 @@ void Call::prepare() {
     throw;
   }
   tensors_.mark();
+  if (!info_.trusted) tensors_.watch_marked();
 }
 
 // Eviction relies on one engine seeing every use of a storage, in the order of one stream.
@@ -139,9 +141,14 @@ void Call::keep_unmanageable_inputs() {
   }
 }
 
-// For the tensors whose version this call moves without writing their data.
-void Call::prepare_version_moves() {
+// Stands in for watching storages: for tensors whose version moves without a write to their data,
+// and for blank ones that a custom operator may be about to fill without saying so.
+void Call::prepare_unwatched_writes() {
   for (const Argument& argument : tensors_) {
+    if (CheckpointStorage* storage = argument.managed();
+        storage != nullptr && !info_.trusted && storage->value.load()->producer->inputs.empty()) {
+      storage->runtime.hand_over(*storage);
+    }
     if (argument.written && checkpoint_tensor::has_left_its_base(argument.tensor)) {
       before_version_moves(*argument.tensor._base().unsafeGetTensorImpl());
     }
@@ -225,7 +232,6 @@ void Call::finish() {
     if (!capturing_) time = device.stop_timer(timer_, signature_, statistics);
     wrap_aliases(results());
     result_bytes = find_results(adoptable);
-    if (from_gradients_) mark_writes_as_from_gradients();
     info.allocations = runtime_->measure_kernel();
     const auto learned = statistics.find(signature_);
     if (!time && learned.timings > 0) time = learned.cost;

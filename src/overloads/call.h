@@ -32,7 +32,7 @@ class Call {
   Runtime* choose_runtime() const;
   void prepare();
   void keep_unmanageable_inputs();
-  void prepare_version_moves();
+  void prepare_unwatched_writes();
   void prepare_writes();
   void gather_inputs();
   void reserve_memory();
@@ -40,6 +40,7 @@ class Call {
   void await_replays();
   bool can_record() const;
   bool follows_from_gradients() const;
+  void mark_writes_as_from_gradients();
   bool is_state_update() const;
   void begin_record();
 
@@ -53,7 +54,6 @@ class Call {
   void learn(Bytes peak, Bytes result_bytes);
   void note_graph_writes();
   void mark_as_from_gradients(c10::StorageImpl& storage);
-  void mark_writes_as_from_gradients();
   // Returns the bytes of all new results on the device.
   Bytes find_results(c10::SmallVectorImpl<NewResult>& adoptable);
   bool is_worth_recording(std::span<const NewResult> adoptable) const;

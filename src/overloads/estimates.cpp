@@ -50,6 +50,7 @@ device::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, b
     if (!argument.shape_only) moves(argument.tensor);
   }
   for_each_tensor(results, [&](const at::Tensor& result, Place) {
+    if (!is_ordinary(*result.unsafeGetTensorImpl())) return;
     moves(result);
     result_elements += static_cast<double>(result.numel());
   });

@@ -4,8 +4,8 @@
 // Gradients stay plain tensors, which is what optimizers and DDP expect. An optimizer's state lives
 // for all steps, and as a checkpoint tensor would keep each step's gradients alive. Optimizers are
 // written in many ways, in place or not, with no_grad or with .data. So we mark the storages that a
-// backward pass makes, and until the next forward pass record nothing that reads a marked one, and
-// mark what it makes too.
+// backward pass makes, and until autograd's graph grows again record nothing that reads a marked
+// one, and mark what it makes too.
 #include "overloads/call.h"
 
 namespace dtr::overloads {
@@ -20,17 +20,16 @@ bool in_no_grad_block() {
 }  // namespace
 
 bool Call::follows_from_gradients() const {
-  const auto& mode = c10::AutogradState::get_tls_state();
-  if (phase_.backward_task >= 0) return !mode.get_grad_mode();
-  // The next forward pass may begin with a custom function, or with a write in place.
-  if (!runtime_->is_after_backward() || !mode.get_fw_grad_mode()) return false;
-  if (mode.get_grad_mode() &&
-      tensors_.any([](const Argument& a) { return a.impl().requires_grad(); })) {
-    return false;
-  }
-  if (runtime_->scopes().governing()->manual) return false;
-  return tensors_.any(
-      [&](const Argument& a) { return runtime_->from_gradients().contains(a.storage()); });
+  if (phase_.backward_task >= 0) return !c10::GradMode::is_enabled();
+  if (!runtime_->is_after_backward() || runtime_->scopes().governing()->manual) return false;
+  const auto is_marked = [&](const Argument& a) {
+    return runtime_->from_gradients().contains(a.storage());
+  };
+  // A product with something unmarked is a layer of a model that runs without a graph, such as a
+  // teacher on an adversarial input.
+  if (info_.arithmetic != OperatorInfo::Arithmetic::kLittle)
+    return std::ranges::all_of(tensors_, is_marked);
+  return tensors_.any(is_marked);
 }
 
 void Call::mark_as_from_gradients(c10::StorageImpl& storage) {
@@ -38,10 +37,13 @@ void Call::mark_as_from_gradients(c10::StorageImpl& storage) {
   runtime_->from_gradients().insert(storage);
 }
 
-// Not weights, so that a forward pass under no_grad is recorded like any other.
+// In a backward pass those are gradients that accumulate. After it, a checkpoint tensor is state
+// that is about to turn plain, but a plain tensor may be a weight.
 void Call::mark_writes_as_from_gradients() {
   for (const Argument& argument : tensors_) {
-    if (argument.written && argument.storage() != nullptr && !argument.impl().requires_grad()) {
+    if (!argument.written || argument.storage() == nullptr) continue;
+    if (phase_.backward_task >= 0 ? !argument.impl().requires_grad()
+                                  : argument.managed() != nullptr) {
       mark_as_from_gradients(*argument.storage());
     }
   }

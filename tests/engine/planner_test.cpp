@@ -171,12 +171,16 @@ TEST_CASE("auto acts as online in a step that it has not seen") {
 }
 
 TEST_CASE("auto comes to plan a step that follows many which fit") {
-  const StepShape small{.blocks = 2};
+  std::vector<StepShape> steps;
+  for (int round = 0; round < 4; ++round) {
+    steps.insert(steps.end(), 4, {.blocks = 2});
+    steps.emplace_back();
+  }
   const Nanos online = online_cost({});
-  const Costs costs = step_costs("auto", {small, small, small, small, {}, small, {}, {}, {}});
+  const Costs costs = step_costs("auto", steps);
   CHECK(costs[3] == 0);
   CHECK(costs[4] == online);
-  CHECK(costs[8] < online);
+  CHECK(costs.back() < online);
 }
 
 TEST_CASE("a plan is given up where the step turns out longer or shorter") {

@@ -97,3 +97,25 @@ def test_only_what_follows_from_gradients_stays_plain_after_backward():
         with torch.no_grad():
             assert dtr.is_checkpoint(layer(x))
         assert dtr.is_checkpoint(layer(doubled))
+
+
+def test_a_teacher_is_recorded_though_its_input_and_its_student_follow_from_gradients():
+    student, teacher = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+    x = torch.randn(WIDTH, WIDTH, requires_grad=True)
+    with budget(None):
+        student(x).sum().backward()
+        student.weight.data.sub_(student.weight.grad)
+        with torch.no_grad():
+            teacher.weight.lerp_(student.weight, 0.01)
+            assert dtr.is_checkpoint(teacher(x).tanh())
+            assert dtr.is_checkpoint(teacher(x + x.grad.sign()).tanh())
+
+
+def test_a_forward_pass_is_noticed_where_no_argument_requires_grad():
+    weight = torch.randn(WIDTH, WIDTH)
+    with budget(None):
+        for _ in range(2):
+            result, pull_back = torch.func.vjp(lambda w: (w * 2).sin(), weight)
+            assert dtr.is_checkpoint(result)
+            (gradient,) = pull_back(torch.ones_like(result), create_graph=False)
+            weight = weight - gradient

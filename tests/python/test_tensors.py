@@ -186,6 +186,35 @@ def test_a_custom_operator_may_draw_from_the_default_generator_besides_its_own()
             del y
 
 
+BUFFERS = {
+    "zeros": lambda x: torch.zeros(x.shape),
+    "empty_like": torch.empty_like,
+    "a result": torch.cos,
+}
+
+
+@pytest.mark.parametrize("name", BUFFERS)
+def test_a_custom_operator_may_fill_an_argument_without_saying_so(name):
+    if name == "a result" and torch.__version__ < "2.13":
+        pytest.skip("storages report pointers from torch 2.13")
+
+    def fill(x, out):
+        out.copy_(x.tanh())
+
+    with torch.library._scoped_library("dtr_buffers", "DEF") as library, budget(None) as run:
+        library.define("fill(Tensor x, Tensor out) -> ()")
+        library.impl("fill", fill, "CPU")
+        source = batch().requires_grad_()
+        x = source.sin().detach()
+        out = BUFFERS[name](x)
+        assert dtr.is_checkpoint(out)
+        torch.ops.dtr_buffers.fill(x, out)
+        assert not dtr.evict(out)
+        assert dtr.evict(x)
+        assert_same_bits(out, x.tanh())
+    assert run.stats.recomputed_ops > 0
+
+
 CONSTANTS = {
     "zeros": torch.zeros,
     "ones": torch.ones,

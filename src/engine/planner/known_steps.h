@@ -35,7 +35,6 @@ class KnownSteps {
     bool began_with_plan = false;
     std::uint64_t completed_plan = 0;  // The id of the step whose plan it followed to the end.
   };
-  bool empty() const { return steps_.empty(); }
   void learn(const Step& step, const Outcome& outcome);
 
   // The step that most likely begins like this, or null. Valid until learn().

@@ -126,10 +126,11 @@ class Planned final : public OnlinePolicy {
       outcome_.evicted = has_evicted();
       steps_.learn(*step, outcome_);
     }
+    needed_ = needed_ || has_evicted();
     const bool same_limit = std::exchange(last_limit_, engine().limit()) == engine().limit();
-    calm_steps_ = same_limit && !has_evicted() ? std::min(calm_steps_ + 1, kCalmSteps) : 0;
+    calm_steps_ = same_limit ? std::min(calm_steps_ + 1, kCalmSteps) : 0;
     start_ = counters;
-    set_reads_trace(!thrifty_ || calm_steps_ < kCalmSteps || !steps_.empty());
+    set_reads_trace(!thrifty_ || needed_ || calm_steps_ < kCalmSteps);
     if (reads_trace()) recorder_.start(engine().values(), engine().untracked_bytes());
   }
 
@@ -141,7 +142,8 @@ class Planned final : public OnlinePolicy {
   planner::KnownSteps::Outcome outcome_;
   Bytes last_limit_ = -1;
   int calm_steps_ = 0;
-  Counters start_;  // Of this step.
+  bool needed_ = false;  // Whether any step has evicted.
+  Counters start_;       // Of this step.
 };
 
 }  // namespace
