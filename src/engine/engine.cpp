@@ -1,7 +1,6 @@
 #include "engine/engine.h"
 
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 
 namespace dtr::engine {
@@ -11,12 +10,9 @@ Engine::Engine(Backend& backend, std::unique_ptr<Policy> policy) : backend_(back
 }
 
 Engine::~Engine() {
-  std::unordered_set<Operator*> operators;
-  for (Value* value : values_) {
-    if (value->producer != nullptr) operators.insert(value->producer);
-    value_arena_.destroy(value);
-  }
-  for (Operator* op : operators) operator_arena_.destroy(op);
+  for (Value* value : values_) detach_from_producer(*value);
+  for (Value* value : values_) value_arena_.destroy(value);
+  for (Operator* op : garbage_) operator_arena_.destroy(op);
 }
 
 void Engine::set_policy(std::unique_ptr<Policy> policy) {
