@@ -9,8 +9,8 @@
 namespace dtr::engine {
 
 // Memory for objects of one type, side by side. On the heap each would lie between tensors, on a
-// page of its own, and the misses would cost a small operator more than all other bookkeeping.
-// Not thread-safe.
+// page of its own, and a small operator would feel the TLB misses. It shrinks only once it is
+// empty. Not thread-safe.
 template <typename T>
 class Arena {
  public:
