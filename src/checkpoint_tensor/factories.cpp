@@ -90,7 +90,7 @@ c10::RegistrationHandleRAII take_over_backend_select(c10::OperatorName name,
 
 void watch_factories() {
   using c10::KernelFunction;
-  [[maybe_unused]] static const auto* const kRegistrations = new std::array{
+  [[gnu::used]] static const auto* const kRegistrations = new std::array{
       take_over_backend_select({"aten::empty", "memory_format"},
                                KernelFunction::makeFromUnboxedFunction(TORCH_FN(empty))),
       take_over_backend_select({"aten::empty_strided", ""},

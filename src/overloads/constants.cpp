@@ -48,7 +48,7 @@ c10::RegistrationHandleRAII take_over_constant(const char* name) {
 }  // namespace
 
 void intercept_constants() {
-  [[maybe_unused]] static const auto* const kRegistrations =
+  [[gnu::used]] static const auto* const kRegistrations =
       new std::array{take_over_constant("aten::zeros"), take_over_constant("aten::ones"),
                      take_over_constant("aten::full")};
 }
