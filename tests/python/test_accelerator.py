@@ -1,4 +1,4 @@
-"""What must hold on any accelerator. Runs on a GPU if there is one, and on the simulated device."""
+"""What must hold on any accelerator. Runs on a GPU, the simulated device and the CUDA stand-in."""
 
 import contextlib
 import gc
@@ -6,6 +6,7 @@ import os
 
 import pytest
 import torch
+from device_values import values_are
 from torch import nn
 
 import models
@@ -22,6 +23,9 @@ DEVICE = torch.device(torch.accelerator.current_accelerator().type, 0)
 SECOND = torch.device(DEVICE.type, 1)
 STEPS = 4
 MIB = 1 << 20
+# cuBLAS can take a workspace of 32 MiB at each call. Batches on CUDA are this many times larger, so
+# that a step's peak is mostly activations, and a limit well below it can be met.
+BATCH_SCALE = 32 if DEVICE.type == "cuda" else 1
 two_devices = pytest.mark.skipif(torch.accelerator.device_count() < 2, reason="needs two devices")
 
 
@@ -53,7 +57,7 @@ def network(device=DEVICE, width=64):
         for _ in range(8)
     )
     model = nn.Sequential(*(module for layer in layers for module in layer))
-    return model.to(device), torch.randn(1024, width).to(device)
+    return model.to(device), torch.randn(1024 * BATCH_SCALE, width).to(device)
 
 
 def step(model, batch):
@@ -79,7 +83,7 @@ def plain_bits_and_half_limit(device=DEVICE):
 def train(workload, scope=contextlib.nullcontext):
     fingerprints, peaks, runs = [], [], []
     for seed in range(STEPS):
-        batch = workload.batch(seed)
+        batch = tuple(torch.cat([part] * BATCH_SCALE) for part in workload.batch(seed))
         torch.accelerator.reset_peak_memory_stats(DEVICE)
         with scope() as run:
             loss = workload.step(batch)
@@ -142,7 +146,7 @@ def test_room_is_made_for_a_new_tensor(make):
         assert peak_of(lambda: make(MIB, device=DEVICE)) <= limit
         with pytest.raises(dtr.BudgetExceeded, match="empty"):
             make(3 * MIB, device=DEVICE)
-        assert [result[0].item() for result in results] == list(range(1, 9))
+        assert values_are([result[0].item() for result in results], list(range(1, 9)))
     assert run.stats.recomputed_ops > 0
 
 
@@ -153,7 +157,7 @@ def test_room_is_made_for_a_constant_of_the_forward_pass_and_for_its_replay():
         results = [source + i for i in range(8)]
         assert peak_of(lambda: results.append(torch.ones(MIB, device=DEVICE))) <= limit
         assert dtr.evict(results[-1])
-        assert [result[0].item() for result in results] == [*range(1, 9), 1]
+        assert values_are([result[0].item() for result in results], [*range(1, 9), 1])
     assert run.stats.peak_bytes <= limit
 
 
@@ -298,7 +302,7 @@ def test_a_batch_from_a_prefetching_stream(then):
         del batch
         totals = [result.sum() for result in results]
         del results
-    assert [total.item() for total in totals] == [2 * 4096, 3 * 4096]
+    assert values_are([total.item() for total in totals], [2 * 4096, 3 * 4096])
     assert run.stats.recomputed_ops == 2
 
 
@@ -312,7 +316,7 @@ def test_a_kernel_with_atomics_stays_resident(deterministic, allowed):
     with dtr.budget(None, replay_nondeterministic=allowed):
         result = values.index_add(0, index, values)
         assert dtr.evict(result) == (deterministic or allowed)
-        assert result[0].item() == 4097
+        assert values_are(result[0].item(), 4097)
 
 
 def test_the_profiler_shows_recomputation():
