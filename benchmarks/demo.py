@@ -1,10 +1,16 @@
-"""Trains a model twice, in plain PyTorch and with half the memory, and compares the two runs."""
+"""Trains a model twice, in plain PyTorch and with half the memory, and compares the two runs.
+
+With --device cuda, trains one on a card that plain PyTorch does not fit, beside checkpoint. Where
+there is no GPU, that runs on the CUDA stand-in, which checks no value and models time.
+"""
 
 import argparse
 import statistics
 import sys
 
 import models
+from benchmarks.card import demo as on_card
+from benchmarks.card.recipes import RECIPES
 from benchmarks.launch import KEEP_MEMORY, positive, restart_with
 from benchmarks.measure import (
     WARM_UP_STEPS,
@@ -18,6 +24,10 @@ from benchmarks.measure import (
 from benchmarks.report import Report, machine
 
 _MIB = 2**20
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "cpu": {"model": "resnet50", "steps": 7},
+    "cuda": {"model": "llama", "steps": 10, "card": 24},
+}
 
 
 def _train(method: Method, options: argparse.Namespace) -> tuple[list[dict[str, str]], Samples]:
@@ -36,13 +46,32 @@ def _warm_seconds(samples: Samples) -> float:
     return statistics.median(samples.seconds[WARM_UP_STEPS:] or samples.seconds)
 
 
-def main() -> int:
-    restart_with(KEEP_MEMORY)
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
-    parser.add_argument("model", nargs="?", default="resnet50", choices=models.NAMES)
-    parser.add_argument("--steps", type=positive, default=7)
+    parser.add_argument(
+        "model", nargs="?", choices=models.NAMES, help="default: resnet50, or llama on cuda"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--steps", type=positive, help="default: 7, or 10 on cuda")
     parser.add_argument("--size", choices=models.SIZES, default="benchmark")
+    parser.add_argument(
+        "--card", type=positive, metavar="GIB", help="how much of a card to use; default: 24"
+    )
     options = parser.parse_args()
+    defaults = _DEFAULTS[options.device]
+    if options.card and "card" not in defaults:
+        parser.error("--card needs --device cuda")
+    vars(options).update({k: v for k, v in defaults.items() if getattr(options, k) is None})
+    if options.device == "cuda" and options.model not in RECIPES:
+        parser.error(f"with --device cuda, the model is {' or '.join(RECIPES)}")
+    return options
+
+
+def main() -> int:
+    options = _parse_arguments()
+    if options.device == "cuda":
+        return on_card.run(options.model, options.size == "tiny", options.steps, options.card << 30)
+    restart_with(KEEP_MEMORY)
 
     print(f"Training {options.model} on random data: {machine()}", flush=True)
     with training_of(options.model, options.size) as training:

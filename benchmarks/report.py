@@ -38,6 +38,11 @@ class Report:
             {"quantity": quantity, "measured": measured, "target": target, "verdict": verdict}
         )
 
+    def not_measured(self, quantity: str, reason: str) -> None:
+        self.checks.append(
+            {"quantity": quantity, "measured": reason, "target": "", "verdict": "not measured"}
+        )
+
     def at_most(self, quantity: str, measured: float, target: float, spec: str = ".2f") -> None:
         self.check(quantity, f"{measured:{spec}}", f"≤ {target:{spec}}", measured <= target)
 
@@ -48,6 +53,15 @@ class Report:
         path.parent.mkdir(parents=True, exist_ok=True)
         record = {"arguments": sys.argv[1:], "machine": machine(), **asdict(self)}
         path.write_text(json.dumps(record, indent=1) + "\n")
+
+
+def modelled(rows: list[Row]) -> list[Row]:
+    """The rows with each column of times named as modelled, for results of the CUDA stand-in."""
+
+    def label(key: str) -> str:
+        return f"modelled_{key}" if key.endswith(("_seconds", "_ratio", "quartiles")) else key
+
+    return [{label(key): value for key, value in row.items()} for row in rows]
 
 
 def machine() -> str:
