@@ -78,20 +78,23 @@ class Subject:
     def step(self) -> None:
         raise NotImplementedError
 
+    def now_seconds(self) -> float:
+        return time.perf_counter()
+
     def run(self, method: Method, samples: Samples | None = None) -> Samples:
         """Times one step and appends it to `samples`. Running out of budget is a result too."""
         samples = samples or Samples()
         if samples.failure:
             return samples
         self.prepare()
-        start = time.perf_counter()
+        start = self.now_seconds()
         try:
             with method() as scope:
                 self.step()
         except dtr.BudgetExceeded as error:
             samples.failure = first_line(error)
             return samples
-        samples.seconds.append(time.perf_counter() - start)
+        samples.seconds.append(self.now_seconds() - start)
         if scope is not None:
             samples.stats.append(scope.stats)
         return samples

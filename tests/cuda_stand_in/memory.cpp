@@ -121,6 +121,14 @@ cudaError_t cudaFree(void* start) {
   return cudaSuccess;
 }
 
+CUresult cuMemAlloc(CUdeviceptr* start, std::size_t bytes) {
+  return static_cast<CUresult>(cudaMalloc(reinterpret_cast<void**>(start), bytes));
+}
+
+CUresult cuMemFree(CUdeviceptr start) {
+  return static_cast<CUresult>(cudaFree(std::bit_cast<void*>(start)));
+}
+
 // Expandable segments reserve addresses first, and take pages from the card as they grow.
 CUresult cuMemAddressReserve(CUdeviceptr* start, std::size_t bytes, std::size_t, CUdeviceptr,
                              unsigned long long) {
