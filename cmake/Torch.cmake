@@ -1,5 +1,5 @@
 # Makes the target dtr::torch from the torch that Python imports. find_package(Torch) is not used
-# because with a CUDA build it demands the toolkit, which none of our code needs.
+# because with a CUDA build it demands the toolkit, which we do not need.
 set(python_components Interpreter)
 if(DTR_BUILD_PYTHON)
   list(APPEND python_components Development.Module)
@@ -29,3 +29,21 @@ include(${CMAKE_CURRENT_LIST_DIR}/TorchTarget.cmake)
 file(GLOB wheel_includes ${DTR_TORCH_library_dir}/../../nvidia/*/include)
 find_path(DTR_NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h HINTS ${wheel_includes}
           PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+
+# PyTorch's header of its CUDA allocator includes CUDA's own. NVIDIA's wheels have all of those but
+# crt/, which Triton's wheel has. We call nothing that they declare.
+if(EXISTS ${DTR_TORCH_library_dir}/libc10_cuda.so)
+  file(GLOB triton_includes ${DTR_TORCH_library_dir}/../../triton/backends/nvidia/include)
+  set(places HINTS ${wheel_includes} ${triton_includes}
+             PATHS ENV CUDA_HOME ENV CONDA_PREFIX /usr/local/cuda
+             PATH_SUFFIXES include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include)
+  find_path(DTR_CUDA_RUNTIME_DIR cuda_runtime_api.h ${places})
+  find_path(DTR_CUDA_CRT_DIR crt/host_defines.h ${places})
+  if(DTR_CUDA_RUNTIME_DIR AND DTR_CUDA_CRT_DIR)
+    set(DTR_CUDA_INCLUDE_DIRS ${DTR_CUDA_RUNTIME_DIR} ${DTR_CUDA_CRT_DIR})
+  else()
+    message(WARNING "CUDA's headers were not found, so torch-dtr will not see the blocks of the "
+                    "CUDA allocator or the memory fraction, and will be slower on a full card. Set "
+                    "CUDA_HOME to a toolkit.")
+  endif()
+endif()

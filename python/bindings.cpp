@@ -41,12 +41,27 @@ dtr::Limit to_limit(const std::optional<std::string>& text) {
   return text ? dtr::Limit(*text) : dtr::Limit(std::nullopt);
 }
 
-using StatsTuple = std::tuple<std::optional<std::int64_t>, std::int64_t, std::int64_t, std::int64_t,
-                              std::int64_t, std::int64_t, double, double, double>;
-
+// A pickle holds these in order. New ones go at the end, so that older pickles stay readable.
 auto fields(dtr::Stats& s) {
   return std::tie(s.limit_bytes, s.peak_bytes, s.evictions, s.recomputed_ops, s.overshoots,
-                  s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds);
+                  s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds,
+                  s.reserved_peak_bytes, s.cache_flushes);
+}
+
+py::tuple pickle_stats(dtr::Stats stats) {
+  return py::make_tuple(
+      std::apply([](auto... all) { return py::make_tuple(all...); }, fields(stats)));
+}
+
+dtr::Stats unpickle_stats(const py::tuple& state) {
+  const auto values = state[0].cast<py::tuple>();
+  std::size_t next = 0;
+  const auto fill = [&]<typename Field>(Field& field) {
+    if (next < values.size()) field = values[next++].cast<Field>();
+  };
+  dtr::Stats stats;
+  std::apply([&](auto&... all) { (fill(all), ...); }, fields(stats));
+  return stats;
 }
 
 void bind_budgets(py::module_& module) {
@@ -66,12 +81,9 @@ void bind_budgets(py::module_& module) {
       .def_readonly("compute_seconds", &Stats::compute_seconds)
       .def_readonly("recompute_seconds", &Stats::recompute_seconds)
       .def_readonly("search_seconds", &Stats::search_seconds)
-      .def(py::pickle([](Stats stats) { return py::make_tuple(StatsTuple(fields(stats))); },
-                      [](const py::tuple& state) {
-                        Stats stats;
-                        fields(stats) = state[0].cast<StatsTuple>();
-                        return stats;
-                      }))
+      .def_readonly("reserved_peak_bytes", &Stats::reserved_peak_bytes)
+      .def_readonly("cache_flushes", &Stats::cache_flushes)
+      .def(py::pickle(&pickle_stats, &unpickle_stats))
       .def("__repr__", [](const Stats& stats) { return c10::str(stats); });
 
   py::class_<Options>(module, "Options")

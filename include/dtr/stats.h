@@ -14,13 +14,17 @@ struct Stats {
   std::int64_t peak_bytes = 0;
   std::int64_t evictions = 0;
   std::int64_t recomputed_ops = 0;
-  // Operators that passed the limit. With a strict budget, only an accelerator can have any.
+  // Operators that passed the limit.
   std::int64_t overshoots = 0;
-  // Operators that were run again after the device's allocator had failed.
+  // Allocations that were tried again after the device's allocator had failed.
   std::int64_t retries = 0;
   double compute_seconds = 0;  // In first runs.
   double recompute_seconds = 0;
   double search_seconds = 0;  // In choosing victims and in planning.
+  // The most that an accelerator's allocator held, its cache included.
+  std::int64_t reserved_peak_bytes = 0;
+  // How often that allocator emptied its cache to satisfy a request, which waits for the device.
+  std::int64_t cache_flushes = 0;
 };
 
 // Prints a short table.

@@ -12,6 +12,8 @@ class Stats:
     compute_seconds: float
     recompute_seconds: float
     search_seconds: float
+    reserved_peak_bytes: int
+    cache_flushes: int
 
 class Options:
     device: torch.device | None

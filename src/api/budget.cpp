@@ -88,7 +88,8 @@ Budget::Budget(const Limit& limit, const Options& options) {
   overloads::register_overloads(/*thorough=*/budgets().devices.insert(device).second);
 
   settings.limit = limit.bytes().value_or(engine::kNoLimit);
-  if (limit.is_automatic()) {
+  settings.automatic = limit.is_automatic();
+  if (settings.automatic) {
     settings.limit = device.is_meta() ? settings.profile->memory : runtime.device().capacity();
   }
   scope_ = std::make_shared<Scope>(Scope{.device = device, .settings = settings});
@@ -96,7 +97,7 @@ Budget::Budget(const Limit& limit, const Options& options) {
   const auto named_earlier = std::exchange(budgets().next_log, std::nullopt);
   runtime.open(scope_, options.log ? options.log : named_earlier);
   budgets().open.push_back(scope_);
-  checkpoint_tensor::set_intercepting(true);
+  checkpoint_tensor::start_intercepting();
 }
 
 Budget::~Budget() {
@@ -110,7 +111,7 @@ Budget::~Budget() {
 void Budget::close() {
   const Lock lock;
   if (scope_->open) Runtime::get(scope_->device).close(*scope_);
-  if (!Runtime::any_active()) checkpoint_tensor::set_intercepting(false);
+  if (!Runtime::any_active()) checkpoint_tensor::stop_intercepting();
 }
 
 Stats Budget::stats() const {

@@ -16,10 +16,14 @@ std::ostream& operator<<(std::ostream& stream, const Stats& stats) {
   };
   row("limit", stats.limit_bytes ? engine::format_size(*stats.limit_bytes) : "none");
   row("peak memory", engine::format_size(stats.peak_bytes));
+  if (stats.reserved_peak_bytes > 0) {
+    row("peak reserved", engine::format_size(stats.reserved_peak_bytes));
+  }
   row("evictions", stats.evictions);
   row("recomputed operators", stats.recomputed_ops);
   if (stats.overshoots > 0) row("overshoots", stats.overshoots);
   if (stats.retries > 0) row("retries", stats.retries);
+  if (stats.cache_flushes > 0) row("cache flushes", stats.cache_flushes);
   row("first runs (s)", stats.compute_seconds);
   row("recomputation (s)", stats.recompute_seconds);
   row("choosing victims (s)", stats.search_seconds);

@@ -38,7 +38,7 @@ at::Tensor checkpoint(const at::Tensor& tensor) {
     scope->settings.min_bytes = min_bytes;
     runtime.close(*scope);
   });
-  checkpoint_tensor::set_intercepting(true);
+  checkpoint_tensor::start_intercepting();
   return tensor.clone();
 }
 

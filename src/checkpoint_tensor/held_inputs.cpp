@@ -146,10 +146,8 @@ void HeldInputs::copy(engine::Value& value, ByteRange range) {
   Held& input = held(value);
   if (!input.is_intact()) return;  // Too late; a replay that needs it will say so.
   const auto [begin, end] = range;
-  // Kernels choose their code by alignment, and with it their rounding.
-  constexpr std::uintptr_t kAlignment = 64;
   const char* source = device_.id().is_meta() ? nullptr : address(input.storage) + begin;
-  const auto padding = static_cast<Bytes>(reinterpret_cast<std::uintptr_t>(source) % kAlignment);
+  const auto padding = reinterpret_cast<Bytes>(source) % device_.alignment();
   input.copy = device_.copy(source, end - begin, padding);
   input.copy_origin = padding - begin;
   input.copied_bytes = end - begin;
@@ -174,6 +172,8 @@ const c10::DataPtr& HeldInputs::buffer(const engine::Value& value) {
   return input.storage ? input.storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()
                        : input.copy;
 }
+
+Bytes HeldInputs::bytes_of(const engine::Value& value) { return held(value).bytes; }
 
 Bytes HeldInputs::bytes_held_for_history(const engine::Value& value) {
   const Held& input = held(value);

@@ -47,6 +47,7 @@ class HeldInputs {
   c10::Storage view(const engine::Value& value, std::string_view reader) const;
   // The allocation that those bytes lie in.
   static const c10::DataPtr& buffer(const engine::Value& value);
+  static Bytes bytes_of(const engine::Value& value);
   // What would be freed if the value were gone.
   static Bytes bytes_held_for_history(const engine::Value& value);
   // Whether the tensor's memory can be written without any sign.

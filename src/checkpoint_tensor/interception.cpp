@@ -3,12 +3,21 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include "checkpoint_tensor/convolutions.h"
+
 namespace dtr::checkpoint_tensor {
 namespace {
 
 thread_local KernelScope* innermost = nullptr;
 
 }  // namespace
+
+// While there is something left to undo, the next operator comes back here.
+void stop_intercepting() {
+  if (release_backward_from_this_thread()) {
+    c10::impl::tls_set_dispatch_key_included(kDispatchKey, false);
+  }
+}
 
 KernelScope::KernelScope(bool trusted)
     : outer_(std::exchange(innermost, this)), trusted_(trusted) {}
@@ -21,16 +30,32 @@ bool KernelScope::declares_writes() {
   return (innermost != nullptr && innermost->trusted_) || at::in_parallel_region();
 }
 
-void KernelScope::note_refusal(std::exception_ptr refusal) {
-  if (innermost == nullptr || innermost->refusal_) return;
-  innermost->refusal_ = std::move(refusal);
-  innermost->had_onednn_ = at::globalContext().userEnabledMkldnn();
+void KernelScope::note_shortage(std::exception_ptr error, Shortage kind) {
+  if (innermost == nullptr || innermost->shortage_ == Shortage::kRefusal) return;
+  if (!innermost->error_) innermost->had_onednn_ = at::globalContext().userEnabledMkldnn();
+  innermost->error_ = std::move(error);
+  innermost->shortage_ = kind;
 }
 
-void KernelScope::rethrow_swallowed_refusal() const {
-  if (!refusal_) return;
+bool KernelScope::was_refused() {
+  return innermost != nullptr && innermost->shortage_ == Shortage::kRefusal;
+}
+
+void KernelScope::allow_fallback() {
+  if (innermost != nullptr) innermost->shortage_ = Shortage::kOfDevice;
+}
+
+bool KernelScope::run(c10::function_ref<void()> kernel, Shortage tolerated) {
+  try {
+    kernel();
+    if (shortage_ <= tolerated) return shortage_ != Shortage::kNone;
+  } catch (const Abort&) {  // NOLINT(bugprone-empty-catch): the noted error follows.
+  } catch (const c10::Error&) {
+    // cuDNN, for one, reports that it found no engine.
+    if (!error_ || tolerated == Shortage::kRefusal) throw;
+  }
   at::globalContext().setUserEnabledMkldnn(had_onednn_);
-  std::rethrow_exception(refusal_);
+  std::rethrow_exception(error_);
 }
 
 }  // namespace dtr::checkpoint_tensor

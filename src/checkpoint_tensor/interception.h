@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/FunctionRef.h>
 
 #include <exception>
 
@@ -12,9 +13,9 @@ namespace dtr::checkpoint_tensor {
 inline constexpr c10::DispatchKey kDispatchKey = c10::DispatchKey::FPGA;
 inline constexpr c10::DispatchKeySet kKeysBelow(c10::DispatchKeySet::FULL_AFTER, kDispatchKey);
 
-inline void set_intercepting(bool on) {
-  c10::impl::tls_set_dispatch_key_included(kDispatchKey, on);
-}
+// Both for this thread.
+inline void start_intercepting() { c10::impl::tls_set_dispatch_key_included(kDispatchKey, true); }
+void stop_intercepting();
 
 // False inside a kernel that the runtime has called.
 inline bool is_intercepting() {
@@ -35,16 +36,29 @@ class KernelScope {
   static bool active();
   static bool declares_writes();
 
-  // Some kernels catch a refused allocation, switch oneDNN off for good and compute other bits.
-  // This undoes the switch and throws the refusal again.
-  void rethrow_swallowed_refusal() const;
-  static void note_refusal(std::exception_ptr refusal);
+  // Some kernels catch a failed allocation and compute other bits; on the CPU they also switch
+  // oneDNN off for good. So the scope notes the error, and `run` sees to the rest.
+  enum class Shortage : std::uint8_t {
+    kNone,
+    kOfDevice,  // Plain PyTorch would have met it too, so a first run may carry on.
+    kRefusal,   // Of the limit.
+  };
+  static void note_shortage(std::exception_ptr error, Shortage kind);
+  static bool was_refused();
+  static void allow_fallback();
+  // Thrown in place of the noted error, through handlers that must not catch it.
+  struct Abort : std::exception {};
+
+  // Runs the kernel. Throws the noted error if the kernel fails after it, or if it carries on after
+  // a worse shortage than `tolerated`. Returns whether it carried on after any.
+  bool run(c10::function_ref<void()> kernel, Shortage tolerated);
 
  private:
   c10::impl::ExcludeDispatchKeyGuard exclude_{kDispatchKey};
   KernelScope* outer_;
   bool trusted_;
-  std::exception_ptr refusal_;
+  Shortage shortage_ = Shortage::kNone;
+  std::exception_ptr error_;
   bool had_onednn_ = false;
 };
 

@@ -6,6 +6,8 @@
 
 #include <span>
 
+#include "checkpoint_tensor/silence.h"
+
 #ifdef __SSE__
 #include <xmmintrin.h>
 #endif
@@ -79,11 +81,14 @@ constexpr Setting kAutocastType{
 constexpr Setting kDeterminism{[](DeviceType) {
                                  const Context& context = at::globalContext();
                                  return (context.deterministicAlgorithms() ? 1 : 0) |
-                                        (context.deterministicAlgorithmsWarnOnly() ? 2 : 0);
+                                        (context.deterministicAlgorithmsWarnOnly() ? 2 : 0) |
+                                        (context.deterministicFillUninitializedMemory() ? 4 : 0);
                                },
                                [](DeviceType, int value) {
-                                 at::globalContext().setDeterministicAlgorithms((value & 1) != 0,
-                                                                                (value & 2) != 0);
+                                 Context& context = at::globalContext();
+                                 context.setDeterministicAlgorithms((value & 1) != 0,
+                                                                    (value & 2) != 0);
+                                 context.setDeterministicFillUninitializedMemory((value & 4) != 0);
                                }};
 
 constexpr Setting kFlushDenormal{
@@ -96,6 +101,30 @@ constexpr Setting kFlushDenormal{
     },
     [](DeviceType, int value) { Context::setFlushDenormal(value != 0); }};
 
+constexpr Setting kSmCarveout{
+    [](DeviceType) { return at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(-1); },
+    [](DeviceType, int value) {
+      const Silence silence;  // The setter warns that the feature is experimental.
+      at::globalContext()._setSMCarveout_EXPERIMENTAL(value < 0 ? std::nullopt
+                                                                : std::optional(value));
+    }};
+
+// For a setting that not every supported torch has.
+constexpr Setting kMissing{[](DeviceType) { return 0; }, [](DeviceType, int) {}};
+#define DTR_IF_IN_CONTEXT(get, set)              \
+  []<typename Type>(const Type*) {               \
+    if constexpr (requires { &Type::set; }) {    \
+      return kInContext<&Type::get, &Type::set>; \
+    } else {                                     \
+      return kMissing;                           \
+    }                                            \
+  }(static_cast<Context*>(nullptr))
+
+constexpr Setting kNativeAot = DTR_IF_IN_CONTEXT(allowNativeAot, setAllowNativeAot);
+constexpr Setting kMaskNativeAot =
+    DTR_IF_IN_CONTEXT(maskUnconditionalNativeAot, setMaskUnconditionalNativeAot);
+
+// tests/python/test_kernel_settings.py fails when PyTorch gains a setting that is not listed here.
 constexpr std::array kCpuSettings{
     kThreads,  // First: threads() reads it.
     kDefaultType,
@@ -115,6 +144,13 @@ constexpr std::array kAcceleratorSettings{
     kDefaultType,
     kAutocastType,
     kDeterminism,
+    kNativeAot,
+    kMaskNativeAot,
+    DTR_IF_IN_CONTEXT(cudnnDepthwiseKernel, setCuDNNDepthwiseKernel),
+    DTR_IF_IN_CONTEXT(preferCublasltGroupedGemm, setPreferCublasltGroupedGemm),
+    kSmCarveout,
+    kInContext<&Context::immediateMiopen, &Context::setImmediateMiopen>,
+    kInContext<&Context::allowTF32OneDNN, &Context::setAllowTF32OneDNN>,
     kInContext<&Context::userEnabledCuDNN, &Context::setUserEnabledCuDNN>,
     kInContext<&Context::benchmarkCuDNN, &Context::setBenchmarkCuDNN>,
     kInContext<&Context::deterministicCuDNN, &Context::setDeterministicCuDNN>,
@@ -126,11 +162,14 @@ constexpr std::array kAcceleratorSettings{
     // Last: their getters look for a CUDA device, so they are read on CUDA alone.
     kInContext<&Context::blasPreferredBackend, &Context::setBlasPreferredBackend>,
     kInContext<&Context::linalgPreferredBackend, &Context::setLinalgPreferredBackend>,
+    kInContext<&Context::getROCmFAPreferredBackend, &Context::setROCmFAPreferredBackend>,
 };
+#undef DTR_IF_IN_CONTEXT
+
 // How many of the first settings a pointwise kernel can depend on.
 constexpr std::size_t kPointwiseCpuSettings = 6;
-constexpr std::size_t kPointwiseAcceleratorSettings = 3;
-constexpr std::size_t kCudaOnlySettings = 2;
+constexpr std::size_t kPointwiseAcceleratorSettings = 5;
+constexpr std::size_t kCudaOnlySettings = 3;
 
 static_assert(std::max(kCpuSettings.size(), kAcceleratorSettings.size()) <=
               KernelState::kMaxSettings);

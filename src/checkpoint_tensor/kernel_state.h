@@ -21,7 +21,7 @@ class KernelState {
 
   int threads() const;
 
-  static constexpr std::size_t kMaxSettings = 20;
+  static constexpr std::size_t kMaxSettings = 24;
 
  private:
   void apply(const KernelState& current) const;

@@ -32,6 +32,20 @@ void set_refusal_hook(std::exception_ptr (*make)(std::string)) { make_refusal = 
 void Limiter::reset() {
   const Scope* scope = scopes_.governing();
   set_limit(scope == nullptr ? engine::kNoLimit : scope->settings.limit);
+  if (card_ != nullptr) set_limit(card_->choose_working_limit());
+}
+
+void Limiter::follow_card() {
+  if (card_ != nullptr && engine_.limit() <= scopes_.governing()->settings.limit) reset();
+}
+
+// The margin that is left for holes is a wish, and no reason to refuse anything.
+bool Limiter::drop_margin() {
+  const Bytes limit = scopes_.governing()->settings.limit;
+  if (engine_.limit() >= limit) return false;
+  card_->give_up_margin();
+  set_limit(limit);
+  return true;
 }
 
 void Limiter::set_limit(Bytes limit) {
@@ -54,19 +68,21 @@ bool Limiter::is_strict() const {
   return scopes_.governing()->settings.strict && (scopes_.any_open() || late_backward_);
 }
 
-bool Limiter::admit(Bytes bytes) {
+bool Limiter::admit(Bytes least, Bytes most) {
   const EvictionLock lock;
-  reserve(bytes, bytes);
-  return engine_.limit() != engine::kNoLimit;
+  if (device_.is_capturing()) return false;
+  reserve(least, most);
+  return engine_.limit() != engine::kNoLimit && device_.bytes_in_use() <= engine_.limit() - most;
 }
 
 void Limiter::reserve(Bytes needed, Bytes wanted) {
   if (engine_.limit() == engine::kNoLimit) return;
-  wanted += device_.rounding(wanted);
   if (device_.bytes_in_use() <= engine_.limit() - wanted) return;
   under_pressure_ = true;
   device_.sweep(true);
-  if (engine_.make_room(wanted) || device_.bytes_in_use() <= engine_.limit() - needed) return;
+  if (engine_.make_room(wanted)) return;
+  drop_margin();
+  if (device_.bytes_in_use() <= engine_.limit() - needed) return;
   if (is_strict()) refuse(describe_shortage(needed));
   const Bytes in_use = device_.bytes_in_use();
   raise_limit(in_use + std::min(needed, engine::kNoLimit - in_use), describe_shortage(needed));
@@ -100,18 +116,6 @@ void Limiter::check_thrashing() {
   raise_limit(engine_.limit() + engine_.recomputable_bytes() / kRaisesToEvictNothing + 1, reason);
 }
 
-bool Limiter::evict_for_retry(Bytes wanted, int attempt) {
-  // Freed blocks may be too scattered to serve the request, so each attempt frees twice as much.
-  constexpr int kLastDoubling = 16;
-  const Bytes target =
-      engine_.resident_bytes() - (std::max<Bytes>(wanted, 1) << std::min(attempt, kLastDoubling));
-  bool evicted = false;
-  while (engine_.resident_bytes() > target && engine_.evict_one()) evicted = true;
-  under_pressure_ = true;
-  scopes_.unreported().retries += evicted ? 1 : 0;
-  return evicted;
-}
-
 void Limiter::note_usage(Bytes bytes) {
   const Scope* scope = scopes_.governing();
   if (scope != nullptr && bytes > scope->settings.limit) ++scopes_.unreported().overshoots;
@@ -134,7 +138,7 @@ void Limiter::refuse(const std::string& reason) {
       (intercepted ? ""
                    : " Nothing that this thread computes can be evicted until it opens a budget of "
                      "its own."));
-  KernelScope::note_refusal(refusal);
+  KernelScope::note_shortage(refusal, KernelScope::Shortage::kRefusal);
   std::rethrow_exception(refusal);
 }
 
@@ -143,8 +147,8 @@ std::string Limiter::describe_shortage(Bytes request) {
   const Bytes inputs = engine_.resident_bytes();
   return c10::str(
       operator_.empty() ? "a new tensor" : operator_, " needs ", format_size(request), " on ",
-      device_.id(), ", but the limit is ", format_size(scopes_.governing()->settings.limit),
-      " and nothing is left to evict. In use: ",
+      device_.id(), operator_.empty() ? ", for torch.empty or the like" : "", ", but the limit is ",
+      format_size(scopes_.governing()->settings.limit), " and nothing is left to evict. In use: ",
       format_size(in_use - inputs - held_.copied_bytes()),
       " in tensors that cannot be recomputed (weights, gradients, optimizer state, batches, "
       "workspace, and what docs/limits.md lists), ",

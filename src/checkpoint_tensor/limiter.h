@@ -3,8 +3,8 @@
 #include <exception>
 #include <string>
 
+#include "checkpoint_tensor/card.h"
 #include "checkpoint_tensor/held_inputs.h"
-#include "checkpoint_tensor/scopes.h"
 
 namespace dtr::checkpoint_tensor {
 
@@ -15,11 +15,14 @@ void set_refusal_hook(std::exception_ptr (*make)(std::string message));
 // All but admit need the lock.
 class Limiter final : private device::Gate {
  public:
-  Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes, const HeldInputs& held)
-      : engine_(engine), device_(device), scopes_(scopes), held_(held) {}
+  Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes, const HeldInputs& held,
+          Card* card)
+      : engine_(engine), device_(device), scopes_(scopes), held_(held), card_(card) {}
 
   // Takes up the governing scope's limit, forgetting any that it had to raise.
   void reset();
+  // Takes up what has been learned of the card, unless the limit has been raised.
+  void follow_card();
   // See Note [Lingering].
   void set_late_backward(bool late) { late_backward_ = late; }
   bool in_late_backward() const { return late_backward_; }
@@ -33,14 +36,13 @@ class Limiter final : private device::Gate {
   void reserve(Bytes needed, Bytes wanted);
   // Refuses or raises the limit if this step has recomputed too much.
   void check_thrashing();
-  // After the device's own allocator has failed. False if nothing is left to evict.
-  bool evict_for_retry(Bytes wanted, int attempt);
   // Counts an overshoot if an operator had this much in use.
   void note_usage(Bytes bytes);
 
  private:
-  bool admit(Bytes bytes) override;
+  bool admit(Bytes least, Bytes most) override;
   bool is_strict() const;
+  bool drop_margin();
   void set_limit(Bytes limit);
   void raise_limit(Bytes limit, const std::string& reason);
   [[noreturn]] void refuse(const std::string& reason);
@@ -50,6 +52,7 @@ class Limiter final : private device::Gate {
   device::Device& device_;
   Scopes& scopes_;
   const HeldInputs& held_;
+  Card* card_;  // Null unless the device is an accelerator.
   std::string_view operator_;
   bool late_backward_ = false;
 

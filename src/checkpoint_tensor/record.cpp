@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include "checkpoint_tensor/convolutions.h"
 #include "checkpoint_tensor/interception.h"
 #include "checkpoint_tensor/lock.h"
 #include "device/random.h"
@@ -22,9 +23,11 @@ void run_kernel(const Record& record, torch::jit::Stack& stack) {
     draw.emplace(record.generator);
   }
   const KernelState::Guard state(record.state);
-  const KernelScope scope;
-  record.op.redispatchBoxed(record.keys, &stack);
-  scope.rethrow_swallowed_refusal();
+  std::optional<ConvolutionScope> convolution;
+  if (record.engine_key != 0)
+    convolution.emplace(record.engine_key, ConvolutionScope::Run::kReplay);
+  KernelScope().run([&] { record.op.redispatchBoxed(record.keys, &stack); },
+                    KernelScope::Shortage::kNone);
 }
 
 }  // namespace

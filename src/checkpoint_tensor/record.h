@@ -57,9 +57,10 @@ struct Record final : engine::Payload, Recycled<Record> {
   int generator_argument = kNone;
   std::optional<c10::Stream> stream;
   std::uint64_t signature = 0;
-  // What the call allocates at most, and how much of that it is sure to need.
-  engine::Bytes peak = 0;
-  engine::Bytes needed = 0;
+  // For a convolution on an accelerator; see Note [Convolution engines].
+  std::uint64_t engine_key = 0;
+  std::uint64_t thread = 0;  // 0 if any thread will do.
+  bool is_tuned = false;     // Under cudnn.benchmark.
 };
 
 // Tells replays that this is a forked child, where the parent's OpenMP workers do not exist.

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "checkpoint_tensor/convolutions.h"
 #include "checkpoint_tensor/runtime.h"
 #include "checkpoint_tensor/slot.h"
 #include "device/profiler_range.h"
@@ -11,6 +12,16 @@
 #include "device/streams.h"
 
 namespace dtr::checkpoint_tensor {
+
+// See Note [Convolution engines]. Threads choose alike until one times the engines or lacks memory.
+void Replayer::check_same_engine(const Record& record, std::string_view name) const {
+  if (record.thread == 0 || record.thread == this_thread_number()) return;
+  TORCH_CHECK(!record.is_tuned && !runtime_.accelerator()->has_ever_failed(),
+              "torch_dtr cannot recompute a result of ", name,
+              " on another thread than the one that computed it, where cuDNN may choose another "
+              "engine, with other rounding. Call backward() on the thread of the forward pass, or "
+              "set torch.backends.cudnn.benchmark = False, or pass replay_nondeterministic=True.");
+}
 
 Bytes Replayer::bytes_in_use() { return runtime_.device().bytes_in_use(); }
 
@@ -59,11 +70,11 @@ void Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
 
   TORCH_CHECK(!device.is_capturing(), "torch_dtr cannot recompute a result of ", op.name,
               " while a graph is being captured; call torch_dtr.pin() on the graph's inputs first");
+  check_same_engine(record, op.name);
   limiter.check_thrashing();
   const auto restore_name = c10::make_scope_exit(
       [&, outer = limiter.set_operator(op.name)] { limiter.set_operator(outer); });
-  const bool predicts = !device.announces_allocations();
-  limiter.reserve(copied + (predicts ? record.needed : 0), copied + (predicts ? record.peak : 0));
+  limiter.reserve(copied, copied);
 
   const device::RecomputeRange range(op.name, device.id());
   device::StreamDetour detour(record.stream);
@@ -73,46 +84,18 @@ void Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
   }
   const auto redirect_to_copy = [&](int input) {
     const auto bytes = static_cast<Bytes>(inputs[input].nbytes());
-    c10::DataPtr copy;
-    runtime_.with_retries(bytes, [&] { copy = device.copy(inputs[input].data(), bytes, 0); });
+    c10::DataPtr copy = device.copy(inputs[input].data(), bytes, 0);
     inputs[input] = device::borrow_storage(copy.get(), bytes, device.id());
     return copy;
   };
-  bool overwrites = false;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const int input = op.outputs[i].overwrites;
     if (input >= 0 && !outputs[i].steals) written[i] = redirect_to_copy(input);
-    overwrites = overwrites || input >= 0;
   }
-  std::vector<std::pair<c10::Storage, c10::DataPtr>> scratch;  // Each original, with its copy.
-  for (const int input : record.scratch_inputs) {
-    c10::Storage original = inputs[input];
-    scratch.emplace_back(std::move(original), redirect_to_copy(input));
-  }
+  std::vector<c10::DataPtr> scratch;
+  for (const int input : record.scratch_inputs) scratch.push_back(redirect_to_copy(input));
 
-  std::vector<c10::Storage> results;
-  if (predicts) runtime_.untracked().skip();
-  std::int64_t failures = device.failed_allocations();
-  if (overwrites) {
-    results = record.run(inputs);
-  } else {
-    const auto undo = [&] {
-      failures = device.failed_allocations();
-      for (const auto& [original, copy] : scratch) {
-        device::copy_bytes(copy.get(), original.data(), static_cast<Bytes>(original.nbytes()),
-                           device.id());
-      }
-    };
-    runtime_.with_retries(
-        record.peak, [&] { results = record.run(inputs); }, undo);
-  }
-  if (predicts) runtime_.measure_kernel();
-  if (device.failed_allocations() != failures) {
-    runtime_.call_statistics().set_unstable(record.signature);
-    TORCH_WARN("torch_dtr: ", device.id(), " ran out of memory while recomputing ", op.name,
-               ", which carried on, perhaps with another algorithm and other rounding. Lower the "
-               "limit, or set PYTORCH_ALLOC_CONF=expandable_segments:True.");
-  }
+  const std::vector<c10::Storage> results = record.run(inputs);
   detour.rejoin();
 
   for (std::size_t i = 0; i < outputs.size(); ++i) {

@@ -18,6 +18,8 @@ class Replayer final : public engine::Backend {
   void free(engine::Value& value) override;
 
  private:
+  void check_same_engine(const Record& record, std::string_view name) const;
+
   Runtime& runtime_;
 };
 

@@ -7,7 +7,6 @@
 #include <array>
 
 #include "checkpoint_tensor/autograd_clock.h"
-#include "checkpoint_tensor/factories.h"
 #include "checkpoint_tensor/lock.h"
 
 namespace dtr::checkpoint_tensor {
@@ -33,8 +32,7 @@ Runtime& Runtime::get(c10::Device device) {
   TORCH_INTERNAL_ASSERT(runtime_count < kMaxRuntimes);
   auto* runtime = new Runtime(device.is_cpu()    ? device::cpu()
                               : device.is_meta() ? device::meta()
-                                                 : device::make_accelerator(device));
-  if (!runtime->device_.announces_allocations()) watch_factories();
+                                                 : *new device::Accelerator(device));
   runtimes[runtime_count] = runtime;
   ++runtime_count;
   return *runtime;
@@ -54,6 +52,7 @@ bool Runtime::any_active() {
 
 void Runtime::open(const std::shared_ptr<Scope>& scope,
                    const std::optional<std::string>& log_path) {
+  if (accelerator_ != nullptr) accelerator_->cache().check_usable();
   const bool outermost = !scopes_.any_open();
   device_.sweep(true);
   update_statistics();
@@ -85,6 +84,7 @@ void Runtime::close(Scope& scope) {
   device_.sweep(true);
   untracked_.report();
   const std::unique_ptr<logger::LogWriter> log = std::move(scope.log);
+  if (placer_) placer_->card().end_step();
   scopes_.close(scope);
   first_later_node_ = next_node_number();
   apply_scopes();
@@ -100,7 +100,7 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
   scopes_.attach_log(
       scope, logger::open_log(path, {.device = device_.id().str(),
                                      .policy = settings().policy,
-                                     .limit = settings().limit,
+                                     .limit = std::min(settings().limit, engine_.limit()),
                                      .cost_profile = std::string(
                                          device_.id().is_meta() ? settings().profile->name : ""),
                                      .untracked = untracked_.level()}));
@@ -120,6 +120,7 @@ void Runtime::after_fork_in_child() {
 void Runtime::apply_scopes() {
   const Scope* scope = scopes_.governing();
   active_ = scope != nullptr;
+  if (placer_) accelerator_->set_supplier(active_ ? placer_.get() : nullptr);
   limiter_.reset();
   if (scope != nullptr && scope->settings.policy != policy_) use_policy(scope->settings.policy);
 }
@@ -141,7 +142,9 @@ void Runtime::stop_if_idle() {
 void Runtime::begin_step() {
   has_graph_ = had_backward_ = false;
   backward_task_ = -1;
+  if (placer_) placer_->card().begin_step();
   limiter_.begin_step();
+  limiter_.follow_card();
   engine_.note_step();
 }
 
@@ -153,6 +156,7 @@ void Runtime::enter(const Phase& phase) {
   if (backward && backward_task_ < 0) {
     had_backward_ = true;
     limiter_.begin_backward();
+    if (placer_) placer_->card().begin_backward();
     engine_.note_backward();
   }
   backward_task_ = phase.backward_task;
@@ -169,11 +173,14 @@ void Runtime::enter(const Phase& phase) {
     limiter_.set_late_backward(late);
   } else if (!backward && phase.extends_graph && had_backward_) {
     trim_history(HistoryTrimmer::Moment::kAfterStep);
+    if (placer_) placer_->card().end_step();
     begin_step();
   } else {
     trim_history(HistoryTrimmer::Moment::kBeforeCall);
   }
-  has_graph_ = has_graph_ || phase.extends_graph;
+  if (phase.extends_graph && !std::exchange(has_graph_, true) && placer_ && !backward) {
+    placer_->card().begin_forward();
+  }
 }
 
 void Runtime::leave() {
@@ -188,29 +195,6 @@ const std::vector<Bytes>& Runtime::measure_kernel() {
   untracked_.read_kernel(kernel_highs_);
   if (!kernel_highs_.empty()) limiter_.note_usage(before + kernel_highs_.back());
   return kernel_highs_;
-}
-
-void Runtime::with_retries(Bytes bytes, c10::function_ref<void()> work,
-                           c10::function_ref<void()> undo) {
-  for (int attempt = 0;; ++attempt) {
-    const std::int64_t failures = device_.failed_allocations();
-    try {
-      return work();
-    } catch (const BudgetExceeded&) {
-      throw;
-    } catch (const c10::Error& error) {
-      if (device_.announces_allocations()) throw;
-      const Lock lock;
-      untracked_.skip();
-      // cuDNN catches the allocator's errors, and reports that it found no algorithm.
-      const bool lacked_memory = device_.failed_allocations() != failures ||
-                                 dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr;
-      if (!lacked_memory || device_.is_capturing() || !limiter_.evict_for_retry(bytes, attempt)) {
-        throw;
-      }
-      if (undo) undo();
-    }
-  }
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <atomic>
 #include <span>
 
 #include "checkpoint_tensor/checkpoint_storage.h"
 #include "checkpoint_tensor/history.h"
 #include "checkpoint_tensor/limiter.h"
+#include "checkpoint_tensor/placer.h"
 #include "checkpoint_tensor/replayer.h"
 #include "checkpoint_tensor/untracked_memory.h"
 #include "device/storage_set.h"
@@ -49,17 +48,11 @@ class Runtime {
   void leave();
   // Returns the allocations of the kernel that has just run, valid until the next call.
   const std::vector<Bytes>& measure_kernel();
-  // Runs `work`, which allocates about `bytes`. While an accelerator's allocator fails in it,
-  // evicts, calls `undo` and runs it again. Needs no lock, and takes it for `undo`.
-  void with_retries(Bytes bytes, c10::function_ref<void()> work,
-                    c10::function_ref<void()> undo = {});
 
   // Both make the storage resident and plain for good, and do nothing if it is plain already.
   // After keep, replays read it where it is; after hand_over they recompute its old contents.
   void keep(CheckpointStorage& storage);
   void hand_over(CheckpointStorage& storage);
-  // Gives a held input its own copy of these bytes.
-  void copy_input(engine::Value& value, ByteRange range);
   bool evict(CheckpointStorage& storage);
   std::int64_t evict_all();
   // Takes the lock.
@@ -73,6 +66,8 @@ class Runtime {
   bool is_after_backward() const { return had_backward_ && backward_task_ < 0; }
 
   device::Device& device() { return device_; }
+  // Null on the CPU and the meta device.
+  device::Accelerator* accelerator() { return accelerator_; }
   engine::Engine& engine() { return engine_; }
   HeldInputs& held() { return held_; }
   Scopes& scopes() { return scopes_; }
@@ -94,13 +89,16 @@ class Runtime {
   void stop_if_idle();
 
   device::Device& device_;
+  device::Accelerator* accelerator_ = dynamic_cast<device::Accelerator*>(&device_);
   Replayer replayer_{*this};
   std::string policy_;
   engine::Engine engine_;
   HeldInputs held_{engine_, device_};
   HistoryTrimmer trimmer_{engine_, held_};
   Scopes scopes_{engine_, device_};
-  Limiter limiter_{engine_, device_, scopes_, held_};
+  std::unique_ptr<Placer> placer_ =
+      accelerator_ != nullptr ? std::make_unique<Placer>(engine_, *accelerator_, scopes_) : nullptr;
+  Limiter limiter_{engine_, device_, scopes_, held_, placer_ ? &placer_->card() : nullptr};
   UntrackedMemory untracked_{engine_, device_};
   device::CallStatistics call_statistics_;
   device::StorageSet from_gradients_;

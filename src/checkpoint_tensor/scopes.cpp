@@ -51,10 +51,13 @@ void Scopes::refresh() {
 
 void Scopes::update_statistics(bool in_late_backward) {
   const engine::Counters now = engine_.counters();
-  const engine::Bytes peak = device_.take_peak();
+  device_.take_figures(unreported_);
   const auto add_to = [&](Stats& stats, bool with_first_runs) {
     if (with_first_runs) {
-      stats.peak_bytes = std::max(stats.peak_bytes, peak);
+      stats.peak_bytes = std::max(stats.peak_bytes, unreported_.peak_bytes);
+      stats.reserved_peak_bytes =
+          std::max(stats.reserved_peak_bytes, unreported_.reserved_peak_bytes);
+      stats.cache_flushes += unreported_.cache_flushes;
       stats.compute_seconds += unreported_.compute_seconds;
       stats.overshoots += unreported_.overshoots;
     }

@@ -16,6 +16,7 @@ namespace dtr::checkpoint_tensor {
 
 struct Settings {
   engine::Bytes limit = engine::kNoLimit;
+  bool automatic = false;  // Whether the limit is what the device had room for.
   std::string policy = "auto";
   bool strict = true;
   double max_slowdown = 3;

@@ -109,14 +109,9 @@ void Runtime::protect(std::span<c10::StorageImpl* const> storages) {
   }
   for (const c10::StorageImpl* storage : storages) {
     if (engine::Value* value = held_.find(storage)) {
-      copy_input(*value, {0, static_cast<Bytes>(storage->nbytes())});
+      held_.copy(*value, {0, static_cast<Bytes>(storage->nbytes())});
     }
   }
-}
-
-void Runtime::copy_input(engine::Value& value, ByteRange range) {
-  if (!device_.announces_allocations()) limiter_.reserve(range.size(), range.size());
-  with_retries(range.size(), [&] { held_.copy(value, range); });
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -19,7 +19,7 @@ class UntrackedMemory {
   // To be called before each engine event.
   void report() {
     const Bytes before = level_;
-    read(device::Device::Interval::kAnything, highs_);
+    read(highs_);
     if (highs_.empty() && level_ == reported_) return;
     for (Bytes& high : highs_) high += before;
     reported_ = level_;
@@ -27,10 +27,10 @@ class UntrackedMemory {
   }
 
   // Passes over allocations that are no part of the trace: those of replays.
-  void skip() { read(device::Device::Interval::kAnything, highs_); }
+  void skip() { read(highs_); }
 
   // Takes the allocations of the kernel that has just run.
-  void read_kernel(std::vector<Bytes>& highs) { read(device::Device::Interval::kOneKernel, highs); }
+  void read_kernel(std::vector<Bytes>& highs) { read(highs); }
 
   // The engine has taken in these bytes, or with a negative number given them up.
   void note_tracked(Bytes bytes) {
@@ -45,9 +45,7 @@ class UntrackedMemory {
   Bytes bytes_in_use() const { return level_ + engine_.resident_bytes(); }
 
  private:
-  void read(device::Device::Interval interval, std::vector<Bytes>& highs) {
-    level_ = device_.read(interval, highs) - engine_.resident_bytes();
-  }
+  void read(std::vector<Bytes>& highs) { level_ = device_.read(highs) - engine_.resident_bytes(); }
 
   engine::Engine& engine_;
   device::Device& device_;

@@ -11,15 +11,15 @@ namespace dtr::device {
 // What earlier calls with the same signature (operator, shapes, types) took.
 class CallStatistics {
  public:
+  static constexpr int kEnoughTimings = 3;
+
   struct Entry {
     engine::Nanos cost = 0;
     int timings = 0;
     int replays = 0;
-    double replay_factor = 1;  // A replay's time over `cost`.
-    engine::Bytes peak = -1;   // Results and workspace together; negative until it has run.
-    engine::Bytes needed = 0;  // The part of the peak that it is sure to take again.
-    engine::Bytes results = 0;
-    bool unstable = false;  // It has changed its algorithm for lack of memory.
+    double replay_factor = 1;   // A replay's time over `cost`.
+    int calls = 0;              // Counted only as far as timing needs.
+    engine::Bytes results = 0;  // Of the last call.
 
     bool is_timed() const { return timings >= kEnoughTimings; }
     engine::Nanos replay_cost() const {
@@ -57,21 +57,13 @@ class CallStatistics {
     entry.replay_factor += (factor - entry.replay_factor) / (entry.replays + 1);
   }
 
-  void set_memory(std::uint64_t signature, engine::Bytes peak, engine::Bytes needed,
-                  engine::Bytes results) {
+  void add_call(std::uint64_t signature, engine::Bytes results) {
     Entry& entry = at(signature);
-    entry.peak = peak;
-    entry.needed = needed;
+    entry.calls = std::min(entry.calls + 1, kEnoughTimings + 1);
     entry.results = results;
   }
 
-  void set_unstable(std::uint64_t signature) { at(signature).unstable = true; }
-
-  // The largest workspace of a matrix product so far.
-  engine::Bytes blas_workspace = 0;
-
  private:
-  static constexpr int kEnoughTimings = 3;
   static constexpr int kRunsAveraged = 4;
   static constexpr int kReplaysAveraged = 31;
   static constexpr double kMaxReplayFactor = 4;

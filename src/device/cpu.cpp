@@ -20,7 +20,7 @@ Cpu& instance();
 // oneDNN frees through us the blocks that it allocated before we were loaded.
 class Cpu final : public MeteredDevice, public c10::Allocator {
  public:
-  Cpu() : MeteredDevice(c10::kCPU), base_(*c10::GetCPUAllocator()) {
+  Cpu() : MeteredDevice(c10::kCPU, Frees::kReported), base_(*c10::GetCPUAllocator()) {
     TORCH_CHECK(base_.raw_deleter() != nullptr,
                 "torch_dtr cannot count the memory of this program's custom CPU allocator, which "
                 "has no raw_deleter");
@@ -30,14 +30,9 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   c10::DataPtr allocate(std::size_t size) override {
     const auto bytes = static_cast<Bytes>(size);
     if (bytes <= 0 || uncounted) return wrap(base_.raw_allocate(size));
-    add(bytes);
-    void* block = nullptr;
-    try {
-      block = base_.raw_allocate(size);
-    } catch (...) {
-      remove(bytes);
-      throw;
-    }
+    Claim claim(*this, bytes, bytes);
+    void* block = base_.raw_allocate(size);
+    claim.commit();
     remember(block, bytes);
     return wrap(block);
   }

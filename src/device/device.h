@@ -4,6 +4,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
+#include <dtr/stats.h>
 
 #include <chrono>
 #include <optional>
@@ -21,8 +22,9 @@ using engine::Nanos;
 class Gate {
  public:
   virtual ~Gate() = default;
-  // True if the bytes now fit, false to let them in regardless. Throws to refuse them.
-  virtual bool admit(Bytes bytes) = 0;
+  // True if `most` bytes now fit, false to let the allocation in regardless. Throws to refuse it,
+  // which it does only if not even `least` fit.
+  virtual bool admit(Bytes least, Bytes most) = 0;
 };
 
 struct Timer {
@@ -33,33 +35,23 @@ struct Timer {
 // Apart from bytes_in_use and start_timer, callers hold the runtime's lock.
 class Device {
  public:
-  // What happened since the last reading.
-  enum class Interval : std::uint8_t { kOneKernel, kAnything };
-
   explicit Device(c10::Device id) : id_(id) {}
   virtual ~Device() = default;
 
   c10::Device id() const { return id_; }
 
-  // If not, the gate is never asked, and room must be made before each operator by prediction.
-  virtual bool announces_allocations() const = 0;
-  virtual void set_gate(Gate* /*gate*/, Bytes /*limit*/) {}
+  virtual void set_gate(Gate* gate, Bytes limit) = 0;
 
   virtual Bytes bytes_in_use() = 0;
   // The largest limit that the device could honour now.
   virtual Bytes capacity() = 0;
   // Returns the bytes in use. `highs` receives each new high of their growth since the last
   // reading.
-  virtual Bytes read(Interval interval, std::vector<Bytes>& highs) = 0;
+  virtual Bytes read(std::vector<Bytes>& highs) = 0;
   // Leaves bytes that the engine has just freed out of that growth.
-  virtual void discount(Bytes /*bytes*/) {}
-  // The most bytes in use since the last call.
-  virtual Bytes take_peak() = 0;
-
-  // How many bytes more than were asked for the allocator may count.
-  virtual Bytes rounding(Bytes /*bytes*/) const { return 0; }
-  // How often the allocator had failed by the last reading. Needs no lock.
-  virtual std::int64_t failed_allocations() const { return 0; }
+  virtual void discount(Bytes bytes) = 0;
+  // Sets the peaks and the cache's flushes since the last call.
+  virtual void take_figures(Stats& stats) = 0;
 
   // Starts to count a storage that the allocator never told us of. May ask the gate.
   virtual void notice(c10::StorageImpl& /*storage*/) {}
@@ -68,6 +60,8 @@ class Device {
 
   // Copies bytes into a new buffer, `padding` bytes from its start, on the current stream.
   virtual c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) = 0;
+  // Kernels choose their code, and with it their rounding, by alignment up to this many bytes.
+  virtual Bytes alignment() const { return 64; }
 
   // Empty on a device that runs kernels in the calling thread.
   virtual std::optional<c10::Stream> current_stream() { return std::nullopt; }
@@ -91,9 +85,8 @@ class Device {
   c10::Device id_;
 };
 
-// Each lives as long as the process. REQUIRES for an accelerator: the device has an index.
+// Each lives as long as the process.
 Device& cpu();
 Device& meta();
-Device& make_accelerator(c10::Device id);
 
 }  // namespace dtr::device

@@ -9,7 +9,7 @@ namespace {
 // reads or returns it, which leaves out the temporaries of shape functions: real kernels have none.
 class Meta final : public MeteredDevice {
  public:
-  Meta() : MeteredDevice(c10::kMeta) {}
+  Meta() : MeteredDevice(c10::kMeta, Frees::kReported) {}
 
   Bytes capacity() override { return engine::kNoLimit; }
 

@@ -8,59 +8,79 @@ constexpr std::size_t kMaxHighs = 256;
 
 }  // namespace
 
+MeteredDevice::Claim::Claim(MeteredDevice& device, Bytes least, Bytes most)
+    : device_(device), bytes_(most) {
+  // A loop, because another thread may take the room that the gate made.
+  while (device.claimed_.fetch_add(most) + device.count_ > device.limit_ - most) {
+    device.claimed_ -= most;
+    if (device.gate_.load()->admit(least, most)) continue;
+    device.claimed_ += most;
+    break;
+  }
+}
+
+void MeteredDevice::Claim::commit() {
+  const std::scoped_lock lock(device_.mutex_);
+  if (device_.frees_ == Frees::kReported) device_.change_count(bytes_);
+  device_.recount();
+  if (device_.growth_ > (device_.highs_.empty() ? 0 : device_.highs_.back())) {
+    if (device_.highs_.size() == kMaxHighs) device_.highs_.pop_back();
+    device_.highs_.push_back(device_.growth_);
+  }
+  device_.claimed_ -= std::exchange(bytes_, 0);
+}
+
 void MeteredDevice::set_gate(Gate* gate, Bytes limit) {
-  const std::scoped_lock lock(mutex_);
   gate_ = gate;
   limit_ = limit;
 }
 
-void MeteredDevice::add(Bytes bytes) {
-  std::unique_lock lock(mutex_);
-  // A loop, because another thread may take the room that the gate made.
-  for (bool checked = true; checked && bytes_in_use() > limit_ - bytes && gate_ != nullptr;) {
-    Gate& gate = *gate_;
-    lock.unlock();
-    checked = gate.admit(bytes);
-    lock.lock();
+Bytes MeteredDevice::bytes_in_use() {
+  if (frees_ == Frees::kUnseen) {
+    const std::scoped_lock lock(mutex_);
+    recount();
   }
-  in_use_.store(bytes_in_use() + bytes, std::memory_order_relaxed);
-  peak_ = std::max(peak_, bytes_in_use());
-  grow(bytes);
-  if (growth_ > (highs_.empty() ? 0 : highs_.back())) {
-    if (highs_.size() == kMaxHighs) highs_.pop_back();
-    highs_.push_back(growth_);
-  }
+  return count_ + claimed_;
 }
 
 void MeteredDevice::remove(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
-  in_use_.store(bytes_in_use() - bytes, std::memory_order_relaxed);
-  grow(-bytes);
+  change_count(-bytes);
 }
 
-void MeteredDevice::grow(Bytes bytes) {
+void MeteredDevice::recount() {
+  if (frees_ == Frees::kUnseen) change_count(count_elsewhere() - count_);
+}
+
+void MeteredDevice::change_count(Bytes bytes) {
+  const Bytes count = count_.load(std::memory_order_relaxed) + bytes;
+  count_.store(count, std::memory_order_relaxed);
+  peak_ = std::max(peak_, count);
   growth_ += bytes;
   changed_.store(true, std::memory_order_relaxed);
 }
 
-Bytes MeteredDevice::read(Interval /*interval*/, std::vector<Bytes>& highs) {
+Bytes MeteredDevice::read(std::vector<Bytes>& highs) {
   highs.clear();
-  if (!changed_.load(std::memory_order_relaxed)) return bytes_in_use();
+  if (frees_ == Frees::kReported && !changed_.load(std::memory_order_relaxed)) return count_;
   const std::scoped_lock lock(mutex_);
+  recount();
   changed_.store(false, std::memory_order_relaxed);
   highs.swap(highs_);
   growth_ = 0;
-  return bytes_in_use();
+  return count_;
 }
 
 void MeteredDevice::discount(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
-  grow(bytes);
+  growth_ += bytes;
+  changed_.store(true, std::memory_order_relaxed);
 }
 
-Bytes MeteredDevice::take_peak() {
+void MeteredDevice::take_figures(Stats& stats) {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(peak_, bytes_in_use());
+  recount();
+  stats.peak_bytes = std::exchange(peak_, count_);
 }
 
 }  // namespace dtr::device

@@ -7,32 +7,60 @@
 
 namespace dtr::device {
 
-// A device whose every allocation passes through us, which makes its limit exact.
+// Counts a device's bytes. Every allocation passes through it first, which makes the limit exact.
+// Thread-safe.
 class MeteredDevice : public Device {
  public:
-  using Device::Device;
+  // An accelerator's allocator frees without telling us, so there the count is read from it.
+  enum class Frees : std::uint8_t { kReported, kUnseen };
 
-  bool announces_allocations() const final { return true; }
+  // Holds room under the limit for an allocation that is about to be tried.
+  class Claim {
+   public:
+    // Asks the gate if `most` bytes do not fit. The allocation takes at least `least`.
+    Claim(MeteredDevice& device, Bytes least, Bytes most);
+    Claim(const Claim&) = delete;
+    Claim& operator=(const Claim&) = delete;
+    ~Claim() { device_.claimed_ -= bytes_; }
+
+    // The allocation has succeeded.
+    void commit();
+
+   private:
+    MeteredDevice& device_;
+    Bytes bytes_;
+  };
+
+  MeteredDevice(c10::Device id, Frees frees) : Device(id), frees_(frees) {}
+
   void set_gate(Gate* gate, Bytes limit) final;
-  Bytes bytes_in_use() final { return in_use_.load(std::memory_order_relaxed); }
-  Bytes read(Interval interval, std::vector<Bytes>& highs) final;
+  Bytes bytes_in_use() final;
+  Bytes read(std::vector<Bytes>& highs) final;
   void discount(Bytes bytes) final;
-  Bytes take_peak() final;
+  void take_figures(Stats& stats) override;
 
-  // Counts bytes that are about to be allocated, asking the gate if they do not fit. Thread-safe.
-  void add(Bytes bytes);
+  // For bytes that exist already. May ask the gate.
+  void add(Bytes bytes) { Claim(*this, bytes, bytes).commit(); }
   void remove(Bytes bytes);
 
  protected:
+  // The allocator's own count, with Frees::kUnseen.
+  virtual Bytes count_elsewhere() { return count_; }
+  // REQUIRES: mutex_ is held.
+  void recount();
+
   std::mutex mutex_;
 
  private:
-  void grow(Bytes bytes);
+  void change_count(Bytes bytes);
 
-  std::atomic<Bytes> in_use_ = 0;
+  const Frees frees_;
+  // With Frees::kUnseen the true count may be lower. Changed under mutex_.
+  std::atomic<Bytes> count_ = 0;
+  std::atomic<Bytes> claimed_ = 0;
   std::atomic<bool> changed_ = false;  // Since the last reading.
-  Gate* gate_ = nullptr;
-  Bytes limit_ = engine::kNoLimit;
+  std::atomic<Gate*> gate_ = nullptr;
+  std::atomic<Bytes> limit_ = engine::kNoLimit;
   Bytes peak_ = 0;
   Bytes growth_ = 0;
   std::vector<Bytes> highs_;

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <atomic>
-#include <cstring>
 
 #include "device/cpu.h"
 
@@ -15,13 +14,6 @@ namespace {
 void copy_state(const at::Generator& from, at::Generator& to) {
   const Uncounted uncounted;
   to.set_state(from.get_state());
-}
-
-bool same_state(const at::Generator& a, const at::Generator& b) {
-  const Uncounted uncounted;
-  const at::Tensor first = a.get_state();
-  const at::Tensor second = b.get_state();
-  return std::memcmp(first.const_data_ptr(), second.const_data_ptr(), first.nbytes()) == 0;
 }
 
 // On CUDA, set_state makes the next cuDNN RNN reseed its dropout, which changes later numbers.
@@ -59,15 +51,6 @@ FirstDraw::FirstDraw(at::Generator source, bool passable)
 
 FirstDraw::~FirstDraw() {
   if (stand_in_.defined()) copy_state(stand_in_, source_);
-}
-
-void FirstDraw::rewind() {
-  at::Generator& used = stand_in_.defined() ? stand_in_ : source_;
-  const std::scoped_lock lock(used.mutex());
-  if (same_state(before_, used)) return;
-  // Through an alias, because captured graphs hold on to this very state; see can_swap_state.
-  at::Generator alias = can_swap_state(used) ? used.graphsafe_get_state() : used;
-  copy_state(before_, alias);
 }
 
 RepeatedDraw::RepeatedDraw(const at::Generator& state)

@@ -26,9 +26,6 @@ class FirstDraw {
   // kernel draws from this copy, whose state it takes at the end.
   const at::Generator& stand_in() const { return stand_in_; }
 
-  // Undoes the draws of a run that failed.
-  void rewind();
-
  private:
   at::Generator source_;
   at::Generator before_;

@@ -57,6 +57,13 @@ class Engine {
   [[nodiscard]] bool make_room(Bytes bytes);
   // Evicts the policy's next victim whatever the limit. False if there is none.
   bool evict_one();
+  // Evicts this value, which is in the way of an allocation. Returns whether it is now evicted.
+  bool evict_for_its_place(Value& value);
+  // Whether the backend may give the value another buffer now, as nothing can be using it.
+  bool can_move(const Value& value) const;
+  bool is_planned_to_stay(const Value& value) const { return policy_->keeps(value); }
+  // Whether evicting it now costs nothing that the policy does not mean to pay.
+  bool is_spare(const Value& value) const { return value.pending == 0 && policy_->spares(value); }
 
   Value& add_constant(Bytes bytes, std::unique_ptr<Payload> payload);
   Value& add_external(std::unique_ptr<Payload> payload);

@@ -28,6 +28,8 @@ class Policy : public Observer {
   virtual void prepare(std::uint64_t /*signature*/) {}
   // Whether a dead value should hold its buffer. To end that, call Engine::settle.
   virtual bool keeps(const Value& /*value*/) const { return false; }
+  // Whether it counts on evicting the value before its next use.
+  virtual bool spares(const Value& /*value*/) const { return false; }
   // Whether a value that an evicted one needs should outlast its release, as a replay's would.
   virtual bool keeps_sources() const { return false; }
 

@@ -25,6 +25,15 @@ bool Engine::evict_one() {
   }
 }
 
+bool Engine::evict_for_its_place(Value& value) {
+  return !value.resident || (can_move(value) && try_evict(value));
+}
+
+bool Engine::can_move(const Value& value) const {
+  return value.resident && value.locks == 0 && !value.pinned && value.producer != nullptr &&
+         value.bytes > 0 && (!value.live || backend_.may_evict(value));
+}
+
 bool Engine::try_evict(Value& value) {
   if (value.live && !backend_.may_evict(value)) {
     value.pinned = true;

@@ -1,6 +1,7 @@
 #include "overloads/call.h"
 
 #include "checkpoint_tensor/autograd_clock.h"
+#include "checkpoint_tensor/convolutions.h"
 #include "checkpoint_tensor/interception.h"
 #include "checkpoint_tensor/slot.h"
 #include "checkpoint_tensor/write_watch.h"
@@ -11,6 +12,7 @@
 namespace dtr::overloads {
 namespace {
 
+using checkpoint_tensor::ConvolutionScope;
 using checkpoint_tensor::KernelScope;
 using checkpoint_tensor::Lock;
 
@@ -34,6 +36,7 @@ void Call::run() {
     return;
   }
   prepare();
+  checkpoint_tensor::renew_backward_on_this_thread();
   try {
     // See Note [The runtime's lock].
     std::optional<checkpoint_tensor::Loan> loan;
@@ -113,7 +116,6 @@ void Call::prepare() {
     // No plan knows the signature 0, so none replays anything during capture.
     engine.begin_call(inputs_, capturing_ ? 0 : signature_);
     try {
-      if (!device.announces_allocations() && !capturing_) reserve_memory();
       if (stream_) await_replays();
     } catch (...) {
       engine.abandon_call(inputs_);
@@ -192,32 +194,32 @@ void Call::gather_inputs() {
 
 void Call::run_kernel() {
   device::Device& device = runtime_->device();
-  const bool can_retry = !device.announces_allocations() && can_be_undone();
   std::optional<device::FirstDraw> draw;
-  if ((record_ || can_retry) && !device.id().is_meta() && info_.draws_random_numbers(values())) {
+  if (record_ && !device.id().is_meta() && info_.draws_random_numbers(values())) {
     const bool passable = info_.generator != OperatorInfo::kAbsent;
     const bool given = passable && values()[info_.generator].isGenerator();
     draw.emplace(
         given ? values()[info_.generator].toGenerator() : device::default_generator(device.id()),
         passable && info_.is_builtin);
     if (draw->stand_in().defined()) values()[info_.generator] = draw->stand_in();
-    if (record_) {
-      record_->generator = draw->state_before();
-      // A custom kernel that was given no generator draws from the default one as it likes.
-      if (given || (passable && info_.is_builtin)) record_->generator_argument = info_.generator;
-    }
+    record_->generator = draw->state_before();
+    // A custom kernel that was given no generator draws from the default one as it likes.
+    if (given || (passable && info_.is_builtin)) record_->generator_argument = info_.generator;
+  }
+
+  std::optional<ConvolutionScope> convolution;
+  if (stream_ && info_.has(kConvolution)) {
+    const std::uint64_t key = engine_key();
+    convolution.emplace(key, ConvolutionScope::Run::kFirst);
+    if (record_) record_->engine_key = key;
   }
 
   if (!capturing_) timer_ = device.start_timer(known_);
-  failures_ = device.failed_allocations();
-  if (can_retry) {
-    run_kernel_with_retries(draw ? &*draw : nullptr);
-    return;
-  }
-  const KernelScope scope(info_.trusted);
-  info_.handle.redispatchBoxed(keys_, &stack_);
-  // A custom operator may have meant to catch it.
-  if (info_.is_builtin) scope.rethrow_swallowed_refusal();
+  // A custom operator may have meant to catch a refusal.
+  using Shortage = KernelScope::Shortage;
+  fell_back_ = KernelScope(info_.trusted)
+                   .run([&] { info_.handle.redispatchBoxed(keys_, &stack_); },
+                        info_.is_builtin ? Shortage::kOfDevice : Shortage::kRefusal);
 }
 
 void Call::finish() {
@@ -243,7 +245,11 @@ void Call::finish() {
     throw;
   }
   runtime_->scopes().unreported().compute_seconds += engine::to_seconds(time.value_or(info.cost));
-  learn(info.allocations.empty() ? 0 : info.allocations.back(), result_bytes);
+  if (capturing_) {
+    note_graph_writes();
+  } else {
+    statistics.add_call(signature_, result_bytes);
+  }
 
   info.name = info_.name;
   info.signature = signature_;

@@ -35,8 +35,6 @@ class Call {
   void prepare_unwatched_writes();
   void prepare_writes();
   void gather_inputs();
-  void reserve_memory();
-  Bytes guess_workspace(Bytes result_bytes) const;
   void await_replays();
   bool can_record() const;
   bool follows_from_gradients() const;
@@ -45,13 +43,11 @@ class Call {
   void begin_record();
 
   void run_kernel();
-  bool can_be_undone() const;
-  void run_kernel_with_retries(device::FirstDraw* draw);
+  std::uint64_t engine_key() const;
 
   // After it.
   void finish();
   void abandon();
-  void learn(Bytes peak, Bytes result_bytes);
   void note_graph_writes();
   void mark_as_from_gradients(c10::StorageImpl& storage);
   // Returns the bytes of all new results on the device.
@@ -87,8 +83,7 @@ class Call {
   Values new_externals_;  // Those that this call made, and must release.
   std::unique_ptr<Record> record_;
   device::Timer timer_;
-  Bytes reserved_ = 0;
-  std::int64_t failures_ = 0;  // Of the allocator, before the kernel.
+  bool fell_back_ = false;  // The kernel carried on after a failed allocation.
 };
 
 // For tests: makes every result be recomputed, by evicting all that can be after each operator.

@@ -1,7 +1,7 @@
 #include "overloads/constants.h"
 
-#include "checkpoint_tensor/factories.h"
 #include "checkpoint_tensor/interception.h"
+#include "checkpoint_tensor/silence.h"
 #include "overloads/call.h"
 
 namespace dtr::overloads {
@@ -40,9 +40,12 @@ class Constant final : public c10::OperatorKernel {
 
 c10::RegistrationHandleRAII take_over_constant(const char* name) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  return checkpoint_tensor::take_over_backend_select(
-      op.operator_name(), c10::KernelFunction::makeFromBoxedKernel(
-                              c10::BoxedKernel::makeFromFunctor(std::make_unique<Constant>(op))));
+  const checkpoint_tensor::Silence silence;  // PyTorch warns of any kernel that replaces another.
+  return c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), c10::DispatchKey::BackendSelect,
+      c10::KernelFunction::makeFromBoxedKernel(
+          c10::BoxedKernel::makeFromFunctor(std::make_unique<Constant>(op))),
+      std::nullopt, nullptr, "torch_dtr");
 }
 
 }  // namespace

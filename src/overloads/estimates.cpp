@@ -1,9 +1,5 @@
 #include "overloads/estimates.h"
 
-#include <ATen/EmptyTensor.h>
-
-#include "checkpoint_tensor/silence.h"
-
 namespace dtr::overloads {
 namespace {
 
@@ -56,37 +52,6 @@ device::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, b
   });
   work.flops = count_flops(info, tensors, causal, result_elements);
   return work;
-}
-
-std::optional<Bytes> predict_result_bytes(const OperatorInfo& info, const Arguments& tensors,
-                                          std::span<const c10::IValue> values) {
-  if (!info.returns_new_tensors) return 0;
-  if (!info.is_builtin || !info.has_plain_arguments) return std::nullopt;
-  torch::jit::Stack stack = checkpoint_tensor::copy_values(values);
-  for (const Argument& argument : tensors) {
-    if (!is_ordinary(argument.impl())) return std::nullopt;
-    const at::Tensor& real = argument.tensor;
-    checkpoint_tensor::put_tensor(
-        stack, argument.place,
-        at::detail::empty_strided_meta(real.sizes(), real.strides(), real.scalar_type()));
-  }
-  if (info.device != OperatorInfo::kAbsent) stack[info.device] = c10::Device(c10::kMeta);
-  if (info.generator != OperatorInfo::kAbsent) stack[info.generator] = c10::IValue();
-
-  const c10::impl::ForceDispatchKeyGuard bare(
-      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  const checkpoint_tensor::Silence silence;
-  try {
-    info.handle.callBoxed(stack);
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
-  Bytes bytes = 0;
-  for_each_tensor(stack, [&](const at::Tensor& result, Place) {
-    if (result.layout() == c10::kStrided) bytes += static_cast<Bytes>(result.nbytes());
-  });
-  return bytes;
 }
 
 }  // namespace dtr::overloads

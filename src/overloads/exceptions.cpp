@@ -41,8 +41,12 @@ Table make_table() {
       {"index_reduce", "histc", "bincount", "median", "nanmedian", "kthvalue", "nll_loss2d_forward",
        "logcumsumexp", "_logcumsumexp", "cumprod", "_ctc_loss", "_cudnn_ctc_loss", "put",
        "max_unpool2d", "max_unpool3d"});
-  add(kConvolution, {"convolution", "_convolution", "cudnn_convolution", "miopen_convolution",
-                     "cudnn_convolution_transpose", "miopen_convolution_transpose"});
+  add(kConvolution,
+      {"convolution", "_convolution", "cudnn_convolution", "miopen_convolution",
+       "cudnn_convolution_transpose", "miopen_convolution_transpose", "convolution_backward",
+       "cudnn_convolution_relu", "cudnn_convolution_add_relu"});
+  add(kRacesOnlyInRounding, {"cumsum", "cumprod", "scatter_add", "index_add", "bincount"});
+  add(kRacesOnlyAmongValues, {"scatter", "index_put", "_index_put_impl"});
   return table;
 }
 

@@ -29,8 +29,12 @@ enum Quirk : std::uint16_t {
   kRacyOnThreads = 1 << 9,
   // Has no deterministic form on an accelerator; with kRacyOnThreads, none on several threads.
   kAlwaysRacyOnAccelerator = 1 << 10,
-  // cuDNN may pick another algorithm on another thread, or one with atomics.
+  // Has several engines; see Note [Convolution engines]. The transposed ones use atomics.
   kConvolution = 1 << 11,
+  // Narrow an accelerator's race: to the order of sums and products, which integers do not feel;
+  kRacesOnlyInRounding = 1 << 12,
+  // or to which of several source values comes first.
+  kRacesOnlyAmongValues = 1 << 13,
 };
 
 // The quirks of "namespace::name". An in-place operator has those of its functional form.

@@ -84,6 +84,23 @@ bool writes_an_address_twice(const OperatorInfo& info, std::span<const c10::IVal
   return found;
 }
 
+// Integers have no rounding, unless the operator is told to compute in another type.
+bool computes_in_integers(const OperatorInfo& info, std::span<const c10::IValue> arguments) {
+  bool integers = info.dtype == OperatorInfo::kAbsent || arguments[info.dtype].isNone() ||
+                  c10::isIntegralType(arguments[info.dtype].toScalarType(), /*includeBool=*/true);
+  checkpoint_tensor::for_each_tensor(arguments, [&](const at::Tensor& tensor, auto /*place*/) {
+    integers = integers && c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
+  });
+  return integers;
+}
+
+// If all threads bring the same number to an element, their order does not matter.
+bool writes_one_value(const OperatorInfo& info, std::span<const c10::IValue> arguments) {
+  if (info.source == OperatorInfo::kAbsent) return false;
+  const c10::IValue& source = arguments[info.source];
+  return !source.isTensor() || source.toTensor().numel() == 1;
+}
+
 }  // namespace
 
 OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
@@ -108,8 +125,6 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     const std::string& label = argument.name();
     const TypeKind kind = innermost(*argument.type()).kind();
     has_plain_arguments = has_plain_arguments && is_plain(kind);
-    takes_tensor_lists = takes_tensor_lists ||
-                         (holds_tensors(argument) && argument.type()->kind() == TypeKind::ListType);
     declared_writes.push_back(has(kTakesArguments) ||
                               (is_written(argument) && !has(kKeepsArguments)));
     hidden_writes.push_back(
@@ -120,6 +135,9 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     if (!is_builtin) continue;
     if (label == "training") training = i;
     if (label == "dropout_p") dropout = i;
+    if (label == "dtype") dtype = i;
+    if (label == "value" || label == "values" || label == "src") source = i;
+    if (label == "weight") weight = i;
     if (label == "transposed") transposed = i;
     if (label == "is_causal") causal = i;
   }
@@ -150,6 +168,10 @@ bool OperatorInfo::draws_random_numbers(std::span<const c10::IValue> arguments) 
                      arguments[dropout].toDouble() == 0);
 }
 
+bool OperatorInfo::is_transposed(std::span<const c10::IValue> arguments) const {
+  return is_set(transposed, arguments) || name.find("transpose") != std::string_view::npos;
+}
+
 bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> arguments) const {
   if (on.is_meta()) return true;
   const auto is_serial = [&] { return on.is_cpu() && at::get_num_threads() == 1; };
@@ -161,12 +183,11 @@ bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> 
   if (on.is_cpu()) {
     return !has(kRacyOnThreads) || is_serial() || (deterministic && !has(kAlwaysRacyOnAccelerator));
   }
-  if (has(kConvolution)) {
-    const bool has_atomics =
-        is_set(transposed, arguments) || name.find("transpose") != std::string_view::npos;
-    return !context.benchmarkCuDNN() &&
-           (!has_atomics || deterministic || context.deterministicCuDNN());
+  if (has(kConvolution) && !is_backward) {
+    return !is_transposed(arguments) || deterministic || context.deterministicCuDNN();
   }
+  if (has(kRacesOnlyInRounding) && computes_in_integers(*this, arguments)) return true;
+  if (has(kRacesOnlyAmongValues) && writes_one_value(*this, arguments)) return true;
   return !has(kAlwaysRacyOnAccelerator) && (!has(kRacyOnAccelerator) || deterministic);
 }
 

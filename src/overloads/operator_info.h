@@ -22,6 +22,7 @@ struct OperatorInfo {
   // For these, `arguments` are the call's.
   bool writes(int argument, std::span<const c10::IValue> arguments) const;
   bool draws_random_numbers(std::span<const c10::IValue> arguments) const;
+  bool is_transposed(std::span<const c10::IValue> arguments) const;
   bool is_reproducible(c10::Device device, std::span<const c10::IValue> arguments) const;
 
   c10::OperatorHandle handle;
@@ -38,7 +39,6 @@ struct OperatorInfo {
   std::size_t return_count;
   // Whether it returns a tensor that is none of its arguments.
   bool returns_new_tensors = false;
-  bool takes_tensor_lists = false;
   // Whether all its arguments are tensors or values that cannot change.
   bool has_plain_arguments = true;
   // Custom operators are replayed only after allow_replay.
@@ -52,6 +52,9 @@ struct OperatorInfo {
   int device = kAbsent;
   int training = kAbsent;
   int dropout = kAbsent;
+  int dtype = kAbsent;
+  int source = kAbsent;
+  int weight = kAbsent;
   int transposed = kAbsent;
   int causal = kAbsent;
 };

@@ -1,6 +1,8 @@
 // Call: whether it can be replayed, and the making of its record.
+#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
+#include "checkpoint_tensor/convolutions.h"
 #include "checkpoint_tensor/slot.h"
 #include "device/cpu.h"
 #include "overloads/call.h"
@@ -42,8 +44,7 @@ bool is_adoptable(const c10::TensorImpl& impl) {
 
 bool Call::can_record() const {
   const c10::Device device = runtime_->device().id();
-  if (!runtime_->scopes().records(phase_.reads_checkpoints) || capturing_ || known_.unstable)
-    return false;
+  if (!runtime_->scopes().records(phase_.reads_checkpoints) || capturing_) return false;
   if (from_gradients_) return false;
   if (!info_.trusted || !info_.has_plain_arguments || info_.has(kNeverReplay) ||
       info_.has(kKeepsArguments) || info_.has(kTakesArguments)) {
@@ -51,7 +52,7 @@ bool Call::can_record() const {
   }
   const checkpoint_tensor::Settings& settings = runtime_->settings();
   const bool may_have_results =
-      info_.returns_new_tensors && (known_.peak < 0 || known_.results >= settings.min_bytes);
+      info_.returns_new_tensors && (known_.calls == 0 || known_.results >= settings.min_bytes);
   const auto writes_checkpoint = [](const Argument& a) {
     return a.written && a.managed() != nullptr;
   };
@@ -87,6 +88,12 @@ void Call::begin_record() {
   const c10::Device device = runtime_->device().id();
   record_ = std::make_unique<Record>(info_.handle, keys_, device, info_.is_pointwise);
   record_->stream = stream_;
+  record_->signature = signature_;
+  if (stream_ && info_.has(kConvolution) && !runtime_->settings().replay_nondeterministic) {
+    record_->thread = checkpoint_tensor::this_thread_number();
+    record_->is_tuned = at::globalContext().benchmarkCuDNN();
+    if (phase_.backward_task < 0) checkpoint_tensor::keep_backward_on_this_thread();
+  }
   record_->arguments.assign(values().begin(), values().end());
   int last_list = -1;
   for (Argument& argument : tensors_) {
@@ -107,7 +114,7 @@ void Call::begin_record() {
     engine::Value& copy = runtime_->held().hold(argument.tensor, /*shared=*/false);
     externals_.push_back(&copy);
     new_externals_.push_back(&copy);
-    runtime_->copy_input(copy, {0, argument.storage_bytes()});
+    runtime_->held().copy(copy, {0, argument.storage_bytes()});
     record_->scratch_inputs.push_back(input);
     for (Argument& other : tensors_) {
       if (other.storage() == argument.storage() && !other.shape_only) other.input = input;
@@ -147,7 +154,7 @@ Bytes Call::find_results(c10::SmallVectorImpl<NewResult>& adoptable) {
 }
 
 bool Call::is_worth_recording(std::span<const NewResult> adoptable) const {
-  if (known_.unstable) return false;
+  if (fell_back_) return false;
   Bytes gained = 0;
   for (const NewResult& result : adoptable) {
     gained += static_cast<Bytes>(peek_storage(*result.impl)->nbytes());
@@ -232,7 +239,7 @@ void Call::complete_record(std::span<const NewResult> adoptable, engine::CallInf
   for (std::size_t i = 0; i < made.size(); ++i) storages[i]->value = made[i].value;
 
   try {
-    for (const auto& [value, range] : exposed) runtime_->copy_input(*value, range);
+    for (const auto& [value, range] : exposed) runtime_->held().copy(*value, range);
   } catch (...) {
     // The inputs are still as they were, so the results can be had one last time.
     const auto finally = c10::make_scope_exit([&] { settle(); });

@@ -46,7 +46,7 @@ class Listener final : public c10::OpRegistrationListener {
 void intercept(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   keys = keys & kKeysBelow;
   if (!Runtime::any_active()) {
-    checkpoint_tensor::set_intercepting(false);  // The last lingering scope has ended.
+    checkpoint_tensor::stop_intercepting();  // The last lingering scope has ended.
     info.handle.redispatchBoxed(keys, &stack);
   } else if (info.treatment == OperatorInfo::Treatment::kView) {
     run_view(info, keys, stack);

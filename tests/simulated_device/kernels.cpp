@@ -132,10 +132,9 @@ class Launch {
   }
 
   c10::DataPtr allocate_workspace() const {
-    const Locked machine;
-    const std::int64_t needed = machine->numbers["workspace of " + name_] +
-                                std::exchange(machine->numbers["next workspace of " + name_], 0);
-    const std::int64_t optional = machine->numbers["optional workspace of " + name_];
+    const auto take = [&](const std::string& kind) { return Locked()->numbers[kind + name_]; };
+    const std::int64_t needed = take("workspace of ");
+    const std::int64_t optional = take("optional workspace of ");
     try {
       return allocator().allocate(needed + optional);
     } catch (const c10::OutOfMemoryError&) {

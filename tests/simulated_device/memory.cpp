@@ -1,11 +1,13 @@
 // An allocator that counts and rounds as CUDA's does, over one range of addresses for each device.
-// Blocks never move, so the range fragments.
+// Blocks never move, so the range fragments. With the setting "shows blocks" it poses as a cache
+// that holds the whole range as one segment.
 #include <c10/core/CachingDeviceAllocator.h>
 #include <sys/mman.h>
 
 #include <cstring>
 
 #include "device.h"
+#include "device/block_cache.h"
 
 namespace simulated {
 namespace {
@@ -43,6 +45,8 @@ std::size_t capacity() {
   const std::int64_t set = Locked()->numbers["capacity"];
   return set > 0 ? set : kRange;
 }
+
+bool shows_blocks() { return Locked()->numbers["shows blocks"] != 0; }
 
 Block* find_block(const void* address) {
   for (c10::DeviceIndex device = 0; device < kDevices; ++device) {
@@ -128,6 +132,8 @@ class Allocator final : public c10::DeviceAllocator {
     ++machine->numbers["allocator queries"];
     c10::CachingDeviceAllocator::DeviceStats statistics;
     statistics.allocated_bytes[0] = statistics.reserved_bytes[0] = memory(device).bytes;
+    if (shows_blocks())
+      statistics.reserved_bytes[0].current = static_cast<std::int64_t>(capacity());
     statistics.num_ooms = memory(device).failures;
     return statistics;
   }
@@ -144,11 +150,52 @@ class Allocator final : public c10::DeviceAllocator {
 
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const Locked machine;
-    return {capacity() - memory(device).bytes.current, capacity()};
+    return {shows_blocks() ? 0 : capacity() - memory(device).bytes.current, capacity()};
   }
 };
 
 const c10::AllocatorRegisterer<kType> kAllocatorRegistered(&allocator());
+
+class Cache final : public dtr::device::BlockCache {
+ public:
+  bool shows_blocks() const override { return simulated::shows_blocks(); }
+
+  c10::DataPtr take_cached(c10::function_ref<c10::DataPtr()> allocate) override {
+    const Locked machine;
+    try {
+      return allocate();
+    } catch (const c10::OutOfMemoryError&) {
+      --memory(current_device()).failures;
+      return {};
+    }
+  }
+
+  std::vector<dtr::device::Segment> segments_for(std::int64_t /*request*/) override {
+    using State = dtr::device::Block::State;
+    const Locked machine;
+    const Memory& owner = memory(current_device());
+    dtr::device::Segment segment;
+    char* from = owner.start;
+    const auto add_up_to = [&](char* to, State state) {
+      if (to <= from) return;
+      segment.blocks.push_back({reinterpret_cast<dtr::device::Address>(from), to - from, state});
+      from = to;
+    };
+    for (const auto& [address, block] : owner.blocks) {
+      add_up_to(address, State::kFree);
+      add_up_to(address + block.size, State::kFixed);
+    }
+    add_up_to(owner.start + capacity(), State::kFree);
+    return {segment};
+  }
+};
+
+[[maybe_unused]] const bool kCacheRegistered = [] {
+  dtr::device::register_block_cache(kType, [](c10::Device) {
+    return std::unique_ptr<dtr::device::BlockCache>(std::make_unique<Cache>());
+  });
+  return true;
+}();
 
 }  // namespace
 

@@ -29,7 +29,7 @@ def take_faults():
 
 @contextlib.contextmanager
 def setting(name, value):
-    """Sets "capacity", or "[next |optional ]workspace of aten::NAME"; "next" is for one call."""
+    """Sets "capacity", "shows blocks" or "[optional ]workspace of aten::NAME"."""
     before = count(name)
     _library.simulated_set(name.encode(), ctypes.c_int64(value))
     try:

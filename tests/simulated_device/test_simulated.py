@@ -1,9 +1,11 @@
 """What only a device that we control can show. tests/python/test_accelerator.py has the rest."""
 
+import contextlib
 import json
 import os
 import subprocess
 import threading
+from itertools import chain, pairwise
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ from test_accelerator import (
     plain_bits_and_half_limit,
     step,
 )
+from torch import nn
 
 import torch_dtr as dtr
 from torch_dtr.testing import evict_all
@@ -89,59 +92,29 @@ def test_costs_come_from_the_devices_clock():
 
 
 @pytest.mark.parametrize("peak_was_reset", [True, False])
-def test_an_unknown_workspace_overshoots_once(peak_was_reset):
+def test_room_is_made_for_a_workspace_from_its_first_call(peak_was_reset):
     source = ones(MIB // 2 + 512 * peak_was_reset)
     limit = allocated() + 8 * MIB
     ones(64 * MIB)
-    overshoots = []
-    with setting("workspace of aten::cos", 3 * MIB):
-        for _ in range(2):
-            if peak_was_reset:
-                torch.accelerator.reset_peak_memory_stats()
-            with dtr.budget(limit) as run:
-                results = [source + i for i in range(20)]
-                source.cos()
-                del results
-            assert (run.stats.peak_bytes > limit) == (run.stats.overshoots > 0)
-            overshoots.append(run.stats.overshoots)
-    assert overshoots == [1, 0]
-
-
-def test_a_known_workspace_that_cannot_fit_is_refused():
-    source = ones(8192)
-    with setting("workspace of aten::tan", 2 * MIB), dtr.budget(allocated() + MIB):
-        source.tan()
-        source.tan()  # What a first call takes may have been for that call alone.
-        with pytest.raises(dtr.BudgetExceeded, match="aten::tan"):
-            source.tan()
-
-
-def test_the_memory_that_tuning_takes_is_not_learned():
-    images, weight = ones(4096).view(1, 1, 32, 32), ones(36).view(1, 1, 3, 3)
-    with (
-        torch.backends.cudnn.flags(enabled=True, benchmark=True),
-        setting("next workspace of aten::convolution", 8 * MIB),
-        dtr.budget(allocated() + MIB) as run,
-    ):
-        result = images + 1
-        for _ in range(2):
-            torch.conv2d(images, weight)
-        assert not dtr.evict(torch.conv2d(images, weight.expand(4, 1, 3, 3)))
-        assert dtr.is_checkpoint(result)
-    assert (run.stats.overshoots, run.stats.evictions) == (1, 0)
-
-
-def test_one_matrix_product_teaches_the_workspace_of_others():
-    matrix = ones(MIB // 4).view(256, 256)
-    with dtr.budget(allocated() + 8 * MIB) as run:
-        with setting("next workspace of aten::mm", 3 * MIB):
-            matrix @ matrix
-        results = [matrix + i for i in range(40)]
-        with setting("next workspace of aten::mm", 3 * MIB):
-            matrix[1:] @ matrix
+    if peak_was_reset:
+        torch.accelerator.reset_peak_memory_stats()
+    with setting("workspace of aten::cos", 3 * MIB), dtr.budget(limit) as run:
+        results = [source + i for i in range(20)]
+        source.cos()
         del results
-    assert run.stats.evictions > 0
+    assert limit - 2 * MIB < run.stats.peak_bytes <= limit
     assert run.stats.overshoots == 0
+    assert (torch.accelerator.max_memory_allocated() == run.stats.peak_bytes) == peak_was_reset
+
+
+def test_a_workspace_that_cannot_fit_is_refused():
+    source = ones(8192)
+    with (
+        setting("workspace of aten::tan", 2 * MIB),
+        dtr.budget(allocated() + MIB),
+        pytest.raises(dtr.BudgetExceeded, match="aten::tan needs 2"),
+    ):
+        source.tan()
 
 
 def test_blocks_larger_than_their_requests_stay_within_the_limit():
@@ -208,16 +181,69 @@ def test_a_full_device_still_raises_and_recovers():
 
 
 def test_a_kernel_that_hides_a_failed_allocation_is_not_replayed():
-    """cuDNN then falls back on another algorithm, and remembers it on that thread alone."""
     source = ones(12288)
     with dtr.budget(None):
         earlier = source.exp()
         with setting("optional workspace of aten::exp", 1 << 40):
             assert not dtr.evict(source.exp())
             assert dtr.evict(earlier)
-            with pytest.warns(UserWarning, match="another algorithm"):
+            with pytest.raises(torch.OutOfMemoryError):
                 earlier.sum()
-        assert not dtr.evict(source.exp())
+        assert torch.equal(earlier, source.exp())
+        assert dtr.evict(source.exp())
+
+
+def test_values_are_moved_out_of_a_requests_way():
+    source = torch.arange(MIB // 16.0, device=DEVICE)
+    with (
+        setting("shows blocks", 1),
+        setting("capacity", allocated() + 5 * MIB),
+        dtr.budget("auto") as run,
+    ):
+        results = [source + i for i in range(14)][::2]
+        large = ones(2 * MIB)
+        for i, result in enumerate(results):
+            assert torch.equal(result.cpu(), source.cpu() + 2 * i)
+        assert large.sum().item() == large.numel()
+    assert (run.stats.evictions, run.stats.recomputed_ops, run.stats.retries) == (0, 0, 0)
+
+
+def test_another_stream_waits_for_a_move():
+    main, side = torch.accelerator.current_stream(), torch.Stream(DEVICE)
+    source = torch.arange(MIB // 16.0, device=DEVICE)
+    with setting("shows blocks", 1), setting("capacity", allocated() + 5 * MIB), dtr.budget("auto"):
+        results = [source + i for i in range(16)][::2]
+        side.wait_stream(main)  # Covers the first runs, but no move.
+        before = count("kernels")
+        torch.empty(2 * MIB, dtype=torch.uint8, device=DEVICE)
+        assert count("kernels") > before
+        with side:
+            lowest = [result.min().item() for result in results]
+        main.wait_stream(side)
+    assert lowest == list(range(0, 16, 2))
+
+
+@pytest.mark.parametrize("share", [0.35, 0.5, 0.7])
+def test_training_on_a_fragmenting_device_keeps_its_bits(share):
+    def train(scope):
+        torch.manual_seed(0)
+        widths = [96, 320, 64, 192, 288, 128] * 3
+        layers = ((nn.Linear(a, b), nn.GELU(), nn.Dropout(0.1)) for a, b in pairwise(widths))
+        model = nn.Sequential(*chain.from_iterable(layers)).to(DEVICE)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for rows in (2048, 1536, 2048, 1792):
+            with scope() as run:
+                step(model, torch.ones(rows, widths[0], device=DEVICE))
+                optimizer.step()
+        return bits(model), run
+
+    plain = []
+    peak = peak_of(lambda: plain.extend(train(contextlib.nullcontext)))
+    with setting("shows blocks", 1), setting("capacity", int(share * peak)):
+        got, run = train(lambda: dtr.budget("auto"))
+    assert got == plain[0]
+    assert run.stats.recomputed_ops > 0
+    assert run.stats.retries == 0
 
 
 def test_auto_fits_the_device():

@@ -73,6 +73,11 @@ bool Follower::keeps(const Value& value) const {
   return item != kNone && items_[item].held;
 }
 
+bool Follower::has_dropped(const Value& value) const {
+  const Index item = item_of(value);
+  return item != kNone && !items_[item].held;
+}
+
 void Follower::on_created(Value& value) {
   // Constants may come before start(), so they are not counted.
   if (value.producer == nullptr) return;

@@ -27,6 +27,7 @@ class Follower {
   // Null if the plan has nothing to offer.
   Value* victim();
   bool keeps(const Value& value) const;
+  bool has_dropped(const Value& value) const;
 
   void on_created(Value& value);
   void on_destroyed(const Value& value);

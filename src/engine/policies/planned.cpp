@@ -48,6 +48,10 @@ class Planned final : public OnlinePolicy {
     return follower_.following() && follower_.keeps(value);
   }
 
+  bool spares(const Value& value) const override {
+    return follower_.following() && has_evicted() && follower_.has_dropped(value);
+  }
+
   void on_event(const Event& event) override {
     OnlinePolicy::on_event(event);
     if (event.kind == Event::Kind::kStep && !foreseen_) return next_step();

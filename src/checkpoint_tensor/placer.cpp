@@ -1,0 +1,161 @@
+#include "checkpoint_tensor/placer.h"
+
+#include "checkpoint_tensor/convolutions.h"
+#include "checkpoint_tensor/interception.h"
+#include "checkpoint_tensor/lock.h"
+
+namespace dtr::checkpoint_tensor {
+namespace {
+
+constexpr Bytes kLargestSmallBlock = device::BlockCache::kLargestSmallBlock;
+
+}  // namespace
+
+c10::DataPtr Placer::supply(Bytes bytes) {
+  try {
+    device::MeteredDevice::Claim claim(device_, bytes, device_.cache().block_bytes(bytes));
+    c10::DataPtr block = find_block(bytes);
+    claim.commit();
+    return block;
+  } catch (const std::exception&) {
+    KernelScope::note_shortage(std::current_exception(), KernelScope::Shortage::kOfDevice);
+    const EvictionLock lock;
+    ConvolutionScope::rethrow_shortage(engine_, scopes_.governing());
+  }
+}
+
+// A workspace that a library settles on is needed in every step, so it may displace at most half
+// of what is evictable.
+Bytes Placer::room_for_workspace(Bytes cached) {
+  const EvictionLock lock;
+  if (engine_.limit() == engine::kNoLimit) return cached;
+  const Bytes most = std::min(engine_.limit(), Card::usable(device_.ceiling()));
+  return std::max<Bytes>(most - device_.bytes_in_use() + movable_bytes() / 2, 0);
+}
+
+c10::DataPtr Placer::find_block(Bytes bytes) {
+  if (!device_.cache().shows_blocks()) return allocate_or_evict(bytes);
+  c10::DataPtr block;
+  if (bytes > kLargestSmallBlock && card_.expects_lasting_blocks()) block = take_lowest(bytes);
+  if (!block && card_.belongs_at_an_edge(bytes)) block = take_at_edge(bytes);
+  if (!block) block = device_.take_cached(bytes);
+  if (!block) block = take_without_growing(bytes);
+  return block ? std::move(block) : allocate_or_evict(bytes);
+}
+
+c10::DataPtr Placer::take_lowest(Bytes bytes) {
+  const EvictionLock lock;
+  if (!card_.is_crowded() || !card_.may_last(bytes) || device_.is_capturing()) return {};
+  Compactor compactor = survey(bytes, bytes);
+  const auto window =
+      device::find_lowest_window(compactor.segments(), device_.cache().rounded(bytes));
+  if (!window) return {};
+  const auto is_tied_down = [&](const device::Segment& segment) {
+    return device::overlaps(segment.blocks, window->front().address, 1) &&
+           card_.would_tie_down(segment, bytes);
+  };
+  if (std::ranges::any_of(compactor.segments(), is_tied_down)) return take_new_segment(bytes);
+  return clear(compactor, *window) ? compactor.take_lower(*window) : c10::DataPtr();
+}
+
+c10::DataPtr Placer::take_new_segment(Bytes bytes) {
+  const auto excess = [&] {
+    return device_.reserved_bytes() + device_.cache().segment_bytes(bytes) -
+           Card::usable(device_.ceiling());
+  };
+  if (excess() > 0 && clear_segments(excess(), bytes)) device_.empty_cache();
+  return excess() > 0 ? c10::DataPtr() : survey(bytes, bytes).take_from_driver();
+}
+
+c10::DataPtr Placer::take_at_edge(Bytes bytes) {
+  const EvictionLock lock;
+  if (!card_.is_crowded() || device_.is_capturing()) return {};
+  Compactor compactor = survey(bytes, bytes);
+  const auto edge = device::find_edge(compactor.segments(), device_.cache().rounded(bytes));
+  if (!edge || !clear(compactor, edge->window)) return {};
+  return edge->is_upper ? compactor.take_upper(edge->window) : compactor.take_lower(edge->window);
+}
+
+// If this gives nothing, the allocator asks the driver. Should it have to flush for that, enough of
+// its segments are free by then.
+c10::DataPtr Placer::take_without_growing(Bytes bytes) {
+  const EvictionLock lock;
+  if (card_.limit() == engine::kNoLimit || device_.is_capturing()) return {};
+  const Bytes ceiling = device_.ceiling();
+  const Bytes grown = device_.reserved_bytes() + device_.cache().segment_bytes(bytes);
+  if (grown <= (bytes <= kLargestSmallBlock ? ceiling : card_.cache_target(ceiling))) return {};
+  const Bytes unmovable = device_.bytes_in_use() - movable_bytes();
+  if (unmovable > ceiling) return {};
+
+  card_.note_miss(ceiling, unmovable);
+  const bool can_grow = grown <= Card::usable(ceiling);
+  if (c10::DataPtr block = take_cheapest(bytes, can_grow ? Means::kMove : Means::kMoveOrEvict)) {
+    return block;
+  }
+  if (grown > ceiling && !clear_segments(grown - Card::usable(ceiling), bytes)) {
+    clear_segments(grown - ceiling, bytes);
+  }
+  return {};
+}
+
+c10::DataPtr Placer::take_cheapest(Bytes bytes, Means means) {
+  Compactor compactor = survey(bytes, bytes);
+  const auto window =
+      device::find_cheapest_window(compactor.segments(), device_.cache().rounded(bytes));
+  return window && clear(compactor, *window, means) ? device_.take_cached(bytes) : c10::DataPtr();
+}
+
+c10::DataPtr Placer::allocate_or_evict(Bytes bytes) {
+  for (int attempt = 0;; ++attempt) {
+    try {
+      return device_.allocate(bytes);
+    } catch (const c10::OutOfMemoryError&) {
+      const EvictionLock lock;
+      const Bytes movable = device_.is_capturing() ? 0 : movable_bytes();
+      const Bytes unclaimed = device_.bytes_in_use() - device_.cache().block_bytes(bytes);
+      if (movable == 0 || unclaimed + bytes - movable > device_.ceiling()) throw;
+      ++scopes_.unreported().retries;
+      if (device_.cache().shows_blocks()) {
+        if (c10::DataPtr block = take_cheapest(bytes, Means::kMoveOrEvict)) return block;
+      }
+      // Freed blocks may lie too scattered for the request, so each attempt frees twice as much.
+      constexpr int kLastDoubling = 16;
+      const Bytes resident = engine_.resident_bytes();
+      const Bytes enough = resident - (bytes << std::min(attempt, kLastDoubling));
+      bool evicted = false;
+      while (engine_.resident_bytes() > enough && engine_.evict_one()) evicted = true;
+      if (!evicted) throw;
+    }
+  }
+}
+
+// Looks at the segments that serve requests of `pool` bytes. The request's claim counts as in use,
+// but is the compactor's to use until the request is served.
+Compactor Placer::survey(Bytes request, Bytes pool) {
+  const Bytes claim = device_.cache().block_bytes(request);
+  return {engine_, device_, pool,
+          card_.limit() + std::min(claim, engine::kNoLimit - card_.limit())};
+}
+
+bool Placer::clear(Compactor& compactor, device::Window window, Means means) {
+  const bool cleared = compactor.clear({&window, 1}, means);
+  card_.note_evicted_against_plan(compactor.forced_bytes());
+  return cleared;
+}
+
+// Clears segments of `bytes` in all, for the next flush to give back.
+bool Placer::clear_segments(Bytes bytes, Bytes request) {
+  Compactor compactor = survey(request, kLargestSmallBlock + 1);
+  const auto windows = device::find_releasable(compactor.segments(), bytes);
+  return !windows.empty() && compactor.clear(windows, Means::kMoveOrEvict);
+}
+
+Bytes Placer::movable_bytes() const {
+  Bytes bytes = 0;
+  for (const engine::Value* value : engine_.values()) {
+    if (engine_.can_move(*value)) bytes += value->bytes;
+  }
+  return bytes;
+}
+
+}  // namespace dtr::checkpoint_tensor

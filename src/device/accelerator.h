@@ -1,0 +1,97 @@
+// Any device with a caching allocator. The same code serves CUDA and the tests' simulated device.
+// Nothing here but empty_cache waits for the device.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <deque>
+
+#include "device/block_cache.h"
+#include "device/metered_device.h"
+#include "device/storage_set.h"
+#include "device/streams.h"
+
+namespace dtr::device {
+
+// Serves the allocations of all threads in the allocator's place; see Note [Hooking the allocator].
+class Supplier {
+ public:
+  virtual ~Supplier() = default;
+  virtual c10::DataPtr supply(Bytes bytes) = 0;
+  // How large a workspace a library may choose. `cached` is the allocator's own answer.
+  virtual Bytes room_for_workspace(Bytes cached) = 0;
+};
+
+class Accelerator final : public MeteredDevice {
+ public:
+  // Throws a ValueError if the allocator does not count. REQUIRES: the device has an index.
+  explicit Accelerator(c10::Device id);
+
+  // Null leaves the allocator to itself.
+  void set_supplier(Supplier* supplier) { supplier_ = supplier; }
+  static Supplier* supplier_of(c10::Device id);
+
+  // These go past the supplier and the gate, and need no lock. The first may flush the cache, and
+  // throws if it finds no memory. The second gives a null pointer rather than ask the driver.
+  c10::DataPtr allocate(Bytes bytes);
+  c10::DataPtr take_cached(Bytes bytes);
+  BlockCache& cache() { return *cache_; }
+  void empty_cache() { allocator_.emptyCache(); }
+  // The most that the allocator could hold now, beside other processes and within its fraction.
+  Bytes ceiling();
+  Bytes reserved_bytes();
+  // Since the process began.
+  std::int64_t flushes() const { return flushes_; }
+  bool has_ever_failed() const { return has_failed_; }
+
+  Bytes capacity() override;
+  void take_figures(Stats& stats) override;
+  c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) override;
+  void copy_into(const c10::DataPtr& target, const void* source, Bytes bytes, Bytes padding);
+  Bytes alignment() const override;
+
+  std::optional<c10::Stream> current_stream() override { return backend_.getStream(id()); }
+  void note_own_use(const c10::DataPtr& buffer, bool writes) override;
+  void await_own_uses(const void* buffer, bool writes) override;
+  bool is_capturing() override;
+  void note_graph_write(c10::StorageImpl& storage) override { graph_writes_.insert(storage); }
+  bool is_written_by_graph(const c10::StorageImpl& storage) const override {
+    return graph_writes_.contains(&storage);
+  }
+
+  Timer start_timer(const CallStatistics::Entry& known) override;
+  std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
+                                  CallStatistics& statistics) override;
+
+ private:
+  struct PendingTimer {
+    c10::Event start;
+    c10::Event stop;
+    std::uint64_t signature;
+  };
+
+  Bytes count_elsewhere() override;
+  c10::Event mark_time();
+
+  c10::DeviceAllocator& allocator_;
+  c10::impl::VirtualGuardImpl backend_;
+  std::unique_ptr<BlockCache> cache_;
+  std::atomic<Supplier*> supplier_ = nullptr;
+  Bytes capacity_ = 0;
+
+  // As of the last count. Guarded by MeteredDevice::mutex_.
+  Bytes reserved_ = 0;
+  Bytes reserved_peak_ = 0;
+  std::int64_t allocators_flushes_ = 0;  // The user can reset that count.
+  std::int64_t reported_flushes_ = 0;
+  std::atomic<std::int64_t> flushes_ = 0;
+  std::atomic<bool> has_failed_ = false;
+
+  std::deque<PendingTimer> timers_;
+  OwnUses own_uses_;
+  std::optional<c10::Stream> captured_;
+  StorageSet graph_writes_;
+};
+
+}  // namespace dtr::device

@@ -1,0 +1,59 @@
+// What PyTorch's device-generic interface does not tell of an accelerator's caching allocator.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/util/FunctionRef.h>
+#include <dtr/export.h>
+
+#include <memory>
+
+#include "device/layout.h"
+
+namespace dtr::device {
+
+constexpr engine::Bytes round_up(engine::Bytes bytes, engine::Bytes unit) {
+  return (bytes + unit - 1) / unit * unit;
+}
+
+// The defaults are for an allocator of which nothing more is known. Thread-safe.
+class BlockCache {
+ public:
+  virtual ~BlockCache() = default;
+
+  // Throws a ValueError if the allocator is set up in a way that no limit can be held on.
+  virtual void check_usable() {}
+  // The part of the device that this process may take.
+  virtual double allowed_share() { return 1; }
+  // The size that the allocator makes of a request.
+  virtual engine::Bytes rounded(engine::Bytes request) const { return round_up(request, 512); }
+  // The largest block that it may count for one: it does not split off a small remainder.
+  virtual engine::Bytes block_bytes(engine::Bytes request) const {
+    return rounded(request) + (request > kLargestSmallBlock ? kLargestSmallBlock : 0);
+  }
+  // The largest request whose block is sure to take at most `bytes`; 0 if none over 1 MiB is.
+  engine::Bytes largest_request(engine::Bytes bytes) const {
+    engine::Bytes request = bytes / kLargestSmallBlock * kLargestSmallBlock;
+    while (request > 0 && block_bytes(request) > bytes) request -= kLargestSmallBlock;
+    return request > kLargestSmallBlock ? request : 0;
+  }
+
+  // The rest is called only if this is true.
+  virtual bool shows_blocks() const { return false; }
+  // Calls `allocate`, but gives up with a null pointer before the allocator asks the driver.
+  virtual c10::DataPtr take_cached(c10::function_ref<c10::DataPtr()> /*allocate*/) { return {}; }
+  // What the allocator asks the driver for, if no cached block serves the request.
+  virtual engine::Bytes segment_bytes(engine::Bytes request) const { return request; }
+  // The segments that could serve the request on the current stream. Blocks are free or fixed.
+  virtual std::vector<Segment> segments_for(engine::Bytes /*request*/) { return {}; }
+  // Whether a segment of any size can be split for smaller requests.
+  virtual bool splits_all_segments() const { return true; }
+
+  // Smaller requests are served from segments of their own.
+  static constexpr engine::Bytes kLargestSmallBlock = engine::Bytes{1} << 20;
+};
+
+// A backend calls this when it is loaded. `make` is called once for each of its devices.
+using MakeBlockCache = std::unique_ptr<BlockCache> (*)(c10::Device device);
+DTR_API void register_block_cache(c10::DeviceType type, MakeBlockCache make);
+
+}  // namespace dtr::device
