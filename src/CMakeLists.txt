@@ -10,6 +10,7 @@ target_compile_options(dtr PRIVATE -fno-plt)
 file(GLOB hot_sources checkpoint_tensor/*.cpp overloads/*.cpp)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP rest)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP operators)
+set_source_files_properties(overloads/unboxed.cpp PROPERTIES UNITY_GROUP rest)
 set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_CUDA_INCLUDE_DIRS)
   # In no unit: beside this, other code would inline methods that call the CUDA runtime.

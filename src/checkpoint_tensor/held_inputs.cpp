@@ -63,14 +63,25 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
         storage(std::move(held)),
         bytes(static_cast<Bytes>(storage.nbytes())),
         checksum(sample(storage)) {
-    owner.total_held_bytes_ += bytes;
+    owner.unabandoned_.push_back(this);
+    owner.has_new_inputs_ = true;
   }
   Held(const Held&) = delete;
   Held& operator=(const Held&) = delete;
 
   ~Held() override {
+    unlist();
     let_go();
     owner.copied_bytes_ -= copied_bytes;
+  }
+
+  void unlist() {
+    if (place == kUnlisted) return;
+    std::vector<Held*>& list = owner.unabandoned_;
+    list[place] = list.back();
+    list[place]->place = place;
+    list.pop_back();
+    place = kUnlisted;
   }
 
   void let_go() {
@@ -87,7 +98,10 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
     return std::cmp_greater(storage.nbytes(), bytes) || sample(storage) == checksum;
   }
 
+  static constexpr std::size_t kUnlisted = std::numeric_limits<std::size_t>::max();
+
   HeldInputs& owner;
+  std::size_t place = owner.unabandoned_.size();
   c10::Storage storage;  // Null once the bytes are copied.
   Bytes bytes;
   std::size_t checksum;
@@ -134,7 +148,25 @@ void HeldInputs::share(engine::Value& value) {
   input.watched = watch_writes(*input.storage.unsafeGetStorageImpl());
 }
 
+void HeldInputs::look_for_abandoned() {
+  const auto look_at = [&](std::size_t index) {
+    if (index >= unabandoned_.size()) return;
+    Held& input = *unabandoned_[index];
+    if (input.storage && input.storage.use_count() > 1) return;
+    abandoned_bytes_ += input.storage ? input.bytes : input.copied_bytes;
+    input.unlist();
+  };
+  // An input is seldom dropped before the next one is read.
+  constexpr std::size_t kNewest = 3;
+  constexpr std::size_t kCallsBetweenLooks = 16;
+  if (!std::exchange(has_new_inputs_, false) && ++calls_ % kCallsBetweenLooks != 0) return;
+  for (std::size_t i = 1; i <= kNewest; ++i) look_at(unabandoned_.size() - i);
+  if (++next_to_look_at_ >= unabandoned_.size()) next_to_look_at_ = 0;
+  look_at(next_to_look_at_);
+}
+
 void HeldInputs::rewatch() {
+  if (!any_watch_is_spent()) return;
   for (const c10::StorageImpl* storage : take_spent_watches(device_.id())) {
     if (const engine::Value* value = find(storage)) {
       watch_writes(*held(*value).storage.unsafeGetStorageImpl());

@@ -59,8 +59,11 @@ class HeldInputs {
   void rewatch();
 
   Bytes copied_bytes() const { return copied_bytes_; }
-  // Of all storages ever held; only grows.
-  Bytes total_held_bytes() const { return total_held_bytes_; }
+  // Of all storages that the program was ever seen to have dropped while we held them; only grows.
+  // Weights never count, however large they are.
+  Bytes abandoned_bytes() const { return abandoned_bytes_; }
+  // Looks at the newest held inputs, where batches and noise are, and at one other.
+  void look_for_abandoned();
 
  private:
   class Held;
@@ -71,7 +74,11 @@ class HeldInputs {
   device::Device& device_;
   ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> by_storage_;
   Bytes copied_bytes_ = 0;
-  Bytes total_held_bytes_ = 0;
+  Bytes abandoned_bytes_ = 0;
+  std::vector<Held*> unabandoned_;  // About in the order of their making.
+  std::size_t next_to_look_at_ = 0;
+  std::size_t calls_ = 0;
+  bool has_new_inputs_ = false;
 };
 
 }  // namespace dtr::checkpoint_tensor

@@ -14,7 +14,7 @@ constexpr Bytes kBookkeepingPerValue = 1024;
 constexpr Bytes kFreeDeadValues = 1024;
 
 constexpr std::size_t kLeastCallsBetweenLooks = 512;
-// Reading this many bytes takes an operator longer than a look takes for one value.
+// A look is also due once this much is held for history alone, for each value that it must visit.
 constexpr Bytes kHeldBytesPerValue = 2048;
 constexpr Bytes kLeastBytesWorthALook = 4096;
 // How far from an input its nearest live dependents are sought.
@@ -116,8 +116,9 @@ bool HistoryTrimmer::is_due(Moment moment) {
   const std::size_t values = engine_.values().size();
   values_then_ = std::min(values_then_, values);
   if (moment != Moment::kBeforeCall) return 4 * calls_ >= values;
+  held_.look_for_abandoned();
   return ++calls_ >= std::max(kLeastCallsBetweenLooks, values_then_) ||
-         held_.total_held_bytes() - held_bytes_then_ >
+         held_.abandoned_bytes() - abandoned_then_ >
              kHeldBytesPerValue * static_cast<Bytes>(values);
 }
 
@@ -126,7 +127,7 @@ std::vector<Value*> HistoryTrimmer::find(Moment moment) {
   const auto values = engine_.values();
   calls_ = 0;
   values_then_ = values.size();
-  held_bytes_then_ = held_.total_held_bytes();
+  abandoned_then_ = held_.abandoned_bytes();
 
   std::vector<Bytes> held(values.size());
   Balance whole;

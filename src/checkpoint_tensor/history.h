@@ -20,8 +20,7 @@ std::vector<engine::Value*> nearest_live_dependents(std::vector<engine::Value*> 
 // in this, which keeps a trace the same at every budget.
 class HistoryTrimmer {
  public:
-  HistoryTrimmer(const engine::Engine& engine, const HeldInputs& held)
-      : engine_(engine), held_(held) {}
+  HistoryTrimmer(const engine::Engine& engine, HeldInputs& held) : engine_(engine), held_(held) {}
 
   enum class Moment : std::uint8_t { kBeforeCall, kScopeEdge, kAfterStep };
 
@@ -32,10 +31,10 @@ class HistoryTrimmer {
   bool is_due(Moment moment);
 
   const engine::Engine& engine_;
-  const HeldInputs& held_;
+  HeldInputs& held_;
   std::size_t calls_ = 0;        // Since the last look.
   std::size_t values_then_ = 0;  // The fewest since the last look.
-  Bytes held_bytes_then_ = 0;
+  Bytes abandoned_then_ = 0;
 };
 
 }  // namespace dtr::checkpoint_tensor

@@ -50,7 +50,8 @@ bool Limiter::drop_margin() {
 
 void Limiter::set_limit(Bytes limit) {
   engine_.set_limit(limit);
-  device_.set_gate(this, limit);
+  const Scope* scope = scopes_.governing();
+  device_.set_gate(this, limit, scope != nullptr ? scope->settings.limit : engine::kNoLimit);
 }
 
 void Limiter::begin_step() {
@@ -116,9 +117,8 @@ void Limiter::check_thrashing() {
   raise_limit(engine_.limit() + engine_.recomputable_bytes() / kRaisesToEvictNothing + 1, reason);
 }
 
-void Limiter::note_usage(Bytes bytes) {
-  const Scope* scope = scopes_.governing();
-  if (scope != nullptr && bytes > scope->settings.limit) ++scopes_.unreported().overshoots;
+void Limiter::count_overshoot() {
+  if (device_.take_overshoot()) ++scopes_.unreported().overshoots;
 }
 
 void Limiter::raise_limit(Bytes limit, const std::string& reason) {

@@ -36,8 +36,8 @@ class Limiter final : private device::Gate {
   void reserve(Bytes needed, Bytes wanted);
   // Refuses or raises the limit if this step has recomputed too much.
   void check_thrashing();
-  // Counts an overshoot if an operator had this much in use.
-  void note_usage(Bytes bytes);
+  // Counts the operator that has just run, if it passed the limit.
+  void count_overshoot();
 
  private:
   bool admit(Bytes least, Bytes most) override;

@@ -34,7 +34,7 @@ bool Replayer::may_evict(const engine::Value& value) {
 void Replayer::free(engine::Value& value) {
   device::Device& device = runtime_.device();
   Slot::of(value).buffer() = c10::DataPtr(nullptr, device.id());
-  device.discount(value.bytes);
+  runtime_.untracked().discount(value.bytes);
 }
 
 void Replayer::replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs) {

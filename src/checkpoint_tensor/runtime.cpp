@@ -52,7 +52,7 @@ bool Runtime::any_active() {
 
 void Runtime::open(const std::shared_ptr<Scope>& scope,
                    const std::optional<std::string>& log_path) {
-  if (accelerator_ != nullptr) accelerator_->cache().check_usable();
+  if (accelerator_ != nullptr) accelerator_->cache().read_settings();
   const bool outermost = !scopes_.any_open();
   device_.sweep(true);
   update_statistics();
@@ -66,7 +66,7 @@ void Runtime::open(const std::shared_ptr<Scope>& scope,
     static_cast<void>(engine_.make_room(0));
     update_statistics();
   }
-  untracked_.report();
+  untracked_.report_even_untraced();
   scopes_.open(scope);
   apply_scopes();
   try {
@@ -94,7 +94,7 @@ void Runtime::close(Scope& scope) {
 
 void Runtime::start_log(Scope& scope, const std::string& path) {
   device_.sweep(true);
-  untracked_.report();
+  untracked_.report_even_untraced();
   // The new file may be the old one, so the old one is finished first.
   if (scope.log) scope.log->flush();
   scopes_.attach_log(
@@ -126,6 +126,7 @@ void Runtime::apply_scopes() {
 }
 
 void Runtime::use_policy(const std::string& name) {
+  if (!engine_.is_traced()) untracked_.report_even_untraced();
   engine_.set_policy(engine::find_policy(name).make());
   policy_ = name;
   untracked_.report_next_time();
@@ -145,6 +146,7 @@ void Runtime::begin_step() {
   if (placer_) placer_->card().begin_step();
   limiter_.begin_step();
   limiter_.follow_card();
+  if (!engine_.is_traced()) untracked_.report_even_untraced();
   engine_.note_step();
 }
 
@@ -188,13 +190,6 @@ void Runtime::leave() {
   held_.rewatch();
   if (limiter_.in_late_backward()) scopes_.update_statistics(true);
   stop_if_idle();
-}
-
-const std::vector<Bytes>& Runtime::measure_kernel() {
-  const Bytes before = untracked_.bytes_in_use();
-  untracked_.read_kernel(kernel_highs_);
-  if (!kernel_highs_.empty()) limiter_.note_usage(before + kernel_highs_.back());
-  return kernel_highs_;
 }
 
 }  // namespace dtr::checkpoint_tensor

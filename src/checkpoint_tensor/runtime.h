@@ -46,8 +46,6 @@ class Runtime {
   void enter(const Phase& phase);
   // Comes last in each call, also if enter threw.
   void leave();
-  // Returns the allocations of the kernel that has just run, valid until the next call.
-  const std::vector<Bytes>& measure_kernel();
 
   // Both make the storage resident and plain for good, and do nothing if it is plain already.
   // After keep, replays read it where it is; after hand_over they recompute its old contents.
@@ -102,7 +100,6 @@ class Runtime {
   UntrackedMemory untracked_{engine_, device_};
   device::CallStatistics call_statistics_;
   device::StorageSet from_gradients_;
-  std::vector<Bytes> kernel_highs_;
   std::atomic<bool> active_ = false;
   int open_calls_ = 0;
   std::uint64_t first_later_node_ = 0;  // Of autograd's graph, after the last scope closed.

@@ -18,6 +18,11 @@ class UntrackedMemory {
 
   // To be called before each engine event.
   void report() {
+    if (engine_.is_traced()) report_even_untraced();
+  }
+
+  // To be called before a trace may begin. Without one, nothing else reads the device.
+  void report_even_untraced() {
     const Bytes before = level_;
     read(highs_);
     if (highs_.empty() && level_ == reported_) return;
@@ -27,10 +32,17 @@ class UntrackedMemory {
   }
 
   // Passes over allocations that are no part of the trace: those of replays.
-  void skip() { read(highs_); }
+  void skip() { read_kernel(highs_); }
 
   // Takes the allocations of the kernel that has just run.
-  void read_kernel(std::vector<Bytes>& highs) { read(highs); }
+  void read_kernel(std::vector<Bytes>& highs) {
+    if (engine_.is_traced()) read(highs);
+  }
+
+  // The engine has freed these bytes, which is no part of the trace either.
+  void discount(Bytes bytes) {
+    if (engine_.is_traced()) device_.discount(bytes);
+  }
 
   // The engine has taken in these bytes, or with a negative number given them up.
   void note_tracked(Bytes bytes) {
@@ -42,7 +54,6 @@ class UntrackedMemory {
 
   // As of the last reading.
   Bytes level() const { return level_; }
-  Bytes bytes_in_use() const { return level_ + engine_.resident_bytes(); }
 
  private:
   void read(std::vector<Bytes>& highs) { level_ = device_.read(highs) - engine_.resident_bytes(); }

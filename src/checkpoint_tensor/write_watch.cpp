@@ -13,8 +13,8 @@ namespace {
 struct Spent {
   std::mutex mutex;
   std::vector<std::pair<c10::Device, const c10::StorageImpl*>> storages;
-  std::atomic<bool> any = false;
 };
+std::atomic<bool> any_spent = false;
 
 Spent& spent() {
   static auto* const state = new Spent;
@@ -28,7 +28,7 @@ Spent& spent() {
   }
   const std::scoped_lock lock(spent().mutex);
   spent().storages.emplace_back(storage->device(), storage);
-  spent().any = true;
+  any_spent = true;
 }
 
 template <typename Storage>
@@ -50,15 +50,16 @@ bool watch_writes(c10::StorageImpl& storage) { return set_watch(storage, true); 
 
 void stop_watching(c10::StorageImpl& storage) { set_watch(storage, false); }
 
+bool any_watch_is_spent() { return any_spent; }
+
 std::vector<const c10::StorageImpl*> take_spent_watches(c10::Device device) {
   std::vector<const c10::StorageImpl*> taken;
-  if (!spent().any) return taken;
   const std::scoped_lock lock(spent().mutex);
   std::erase_if(spent().storages, [&](const auto& entry) {
     if (entry.first == device) taken.push_back(entry.second);
     return entry.first == device;
   });
-  spent().any = !spent().storages.empty();
+  any_spent = !spent().storages.empty();
   return taken;
 }
 

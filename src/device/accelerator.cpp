@@ -172,10 +172,9 @@ void Accelerator::await_own_uses(const void* buffer, bool writes) {
 }
 
 // Other streams must hold still too: on CUDA, merely querying an event would end the capture.
-bool Accelerator::is_capturing() {
+bool Accelerator::is_capturing(const c10::Stream& current) {
   if (captured_ && stream_is_capturing(*captured_)) return true;
-  const c10::Stream stream = backend_.getStream(id());
-  captured_ = stream_is_capturing(stream) ? std::optional(stream) : std::nullopt;
+  captured_ = stream_is_capturing(current) ? std::optional(current) : std::nullopt;
   return captured_.has_value();
 }
 

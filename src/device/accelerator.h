@@ -54,7 +54,9 @@ class Accelerator final : public MeteredDevice {
   std::optional<c10::Stream> current_stream() override { return backend_.getStream(id()); }
   void note_own_use(const c10::DataPtr& buffer, bool writes) override;
   void await_own_uses(const void* buffer, bool writes) override;
-  bool is_capturing() override;
+  bool is_capturing() override { return is_capturing(backend_.getStream(id())); }
+  bool is_capturing(const c10::Stream& current);
+  bool has_own_uses_beside(const c10::Stream& stream) const { return own_uses_.any_beside(stream); }
   void note_graph_write(c10::StorageImpl& storage) override { graph_writes_.insert(storage); }
   bool is_written_by_graph(const c10::StorageImpl& storage) const override {
     return graph_writes_.contains(&storage);

@@ -20,8 +20,8 @@ class BlockCache {
  public:
   virtual ~BlockCache() = default;
 
-  // Throws a ValueError if the allocator is set up in a way that no limit can be held on.
-  virtual void check_usable() {}
+  // Called when a budget opens. Throws a ValueError if no limit can be held with these settings.
+  virtual void read_settings() {}
   // The part of the device that this process may take.
   virtual double allowed_share() { return 1; }
   // The size that the allocator makes of a request.

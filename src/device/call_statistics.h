@@ -57,10 +57,11 @@ class CallStatistics {
     entry.replay_factor += (factor - entry.replay_factor) / (entry.replays + 1);
   }
 
-  void add_call(std::uint64_t signature, engine::Bytes results) {
+  const Entry& add_call(std::uint64_t signature, engine::Bytes results) {
     Entry& entry = at(signature);
     entry.calls = std::min(entry.calls + 1, kEnoughTimings + 1);
     entry.results = results;
+    return entry;
   }
 
  private:

@@ -40,7 +40,10 @@ class Device {
 
   c10::Device id() const { return id_; }
 
-  virtual void set_gate(Gate* gate, Bytes limit) = 0;
+  // The gate is asked at `limit`. That may be above `promised`, the limit that the user has set.
+  virtual void set_gate(Gate* gate, Bytes limit, Bytes promised) = 0;
+  // Whether an allocation has passed the promised limit since the last call.
+  virtual bool take_overshoot() = 0;
 
   virtual Bytes bytes_in_use() = 0;
   // The largest limit that the device could honour now.

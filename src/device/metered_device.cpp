@@ -23,6 +23,7 @@ void MeteredDevice::Claim::commit() {
   const std::scoped_lock lock(device_.mutex_);
   if (device_.frees_ == Frees::kReported) device_.change_count(bytes_);
   device_.recount();
+  if (device_.count_ > device_.promised_) device_.overshot_ = true;
   if (device_.growth_ > (device_.highs_.empty() ? 0 : device_.highs_.back())) {
     if (device_.highs_.size() == kMaxHighs) device_.highs_.pop_back();
     device_.highs_.push_back(device_.growth_);
@@ -30,9 +31,10 @@ void MeteredDevice::Claim::commit() {
   device_.claimed_ -= std::exchange(bytes_, 0);
 }
 
-void MeteredDevice::set_gate(Gate* gate, Bytes limit) {
+void MeteredDevice::set_gate(Gate* gate, Bytes limit, Bytes promised) {
   gate_ = gate;
   limit_ = limit;
+  if (promised_.exchange(promised) != promised) overshot_ = false;
 }
 
 Bytes MeteredDevice::bytes_in_use() {

@@ -21,7 +21,9 @@ class MeteredDevice : public Device {
     Claim(MeteredDevice& device, Bytes least, Bytes most);
     Claim(const Claim&) = delete;
     Claim& operator=(const Claim&) = delete;
-    ~Claim() { device_.claimed_ -= bytes_; }
+    ~Claim() {
+      if (bytes_ != 0) device_.claimed_ -= bytes_;
+    }
 
     // The allocation has succeeded.
     void commit();
@@ -33,7 +35,8 @@ class MeteredDevice : public Device {
 
   MeteredDevice(c10::Device id, Frees frees) : Device(id), frees_(frees) {}
 
-  void set_gate(Gate* gate, Bytes limit) final;
+  void set_gate(Gate* gate, Bytes limit, Bytes promised) final;
+  bool take_overshoot() final { return overshot_ && overshot_.exchange(false); }
   Bytes bytes_in_use() final;
   Bytes read(std::vector<Bytes>& highs) final;
   void discount(Bytes bytes) final;
@@ -61,6 +64,8 @@ class MeteredDevice : public Device {
   std::atomic<bool> changed_ = false;  // Since the last reading.
   std::atomic<Gate*> gate_ = nullptr;
   std::atomic<Bytes> limit_ = engine::kNoLimit;
+  std::atomic<Bytes> promised_ = engine::kNoLimit;
+  std::atomic<bool> overshot_ = false;
   Bytes peak_ = 0;
   Bytes growth_ = 0;
   std::vector<Bytes> highs_;

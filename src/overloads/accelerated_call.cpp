@@ -7,9 +7,11 @@ namespace dtr::overloads {
 
 // See Note [Work that the program does not know of].
 void Call::await_replays() {
+  const bool one_stream = !runtime_->accelerator()->has_own_uses_beside(*stream_);
   for (const Argument& argument : tensors_) {
     c10::StorageImpl* storage = argument.storage();
     if (storage == nullptr || argument.shape_only) continue;
+    if (one_stream && storage->device() == stream_->device()) continue;
     if (Runtime* owner = Runtime::find_active(storage->device())) {
       owner->device().await_own_uses(storage->_mutable_data_ptr_no_checks().get(),
                                      argument.written);
@@ -20,10 +22,10 @@ void Call::await_replays() {
 // PyTorch's own key has more in it, so calls with different keys here never share an engine.
 std::uint64_t Call::engine_key() const {
   const auto hash_of = [&](int argument) {
-    return c10::hash<c10::IntArrayRef>()(values()[argument].toTensor().sizes());
+    return c10::hash<c10::IntArrayRef>()(values_[argument].toTensor().sizes());
   };
   // A transposed convolution runs the backward kernels of a plain one, and the other way round.
-  const bool transposed = info_.is_transposed(values());
+  const bool transposed = info_.is_transposed(values_);
   const bool backward_kernels = info_.is_backward != transposed;
   const std::uint64_t shape = backward_kernels ? 0 : hash_of(0);
   return c10::hash_combine(hash_of(info_.weight), shape) | 1;
@@ -36,7 +38,7 @@ void Call::note_graph_writes() {
       device.note_graph_write(*argument.storage());
     }
   }
-  checkpoint_tensor::for_each_tensor(results(), [&](const at::Tensor& result, Place) {
+  checkpoint_tensor::for_each_tensor(results_, [&](const at::Tensor& result, Place) {
     c10::StorageImpl* storage = checkpoint_tensor::peek_storage(*result.unsafeGetTensorImpl());
     if (storage != nullptr) device.note_graph_write(*storage);
   });

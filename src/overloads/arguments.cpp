@@ -6,11 +6,15 @@
 
 namespace dtr::overloads {
 
-Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values) {
+Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values,
+                     Lifetime lifetime) {
+  using Reference = c10::MaybeOwned<at::Tensor>;
   checkpoint_tensor::for_each_tensor(values, [&](const at::Tensor& tensor, Place place) {
     const int position = positions_++;
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-    push_back({tensor, place, position, info.writes(place.argument, values),
+    push_back({lifetime == Lifetime::kOutlastsKernel ? Reference::borrowed(tensor)
+                                                     : Reference::owned(std::in_place, tensor),
+               place, position, info.writes(place.argument, values),
                info.has(kShapeOnly) && place.argument == 0});
   });
 }

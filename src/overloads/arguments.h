@@ -10,8 +10,11 @@ using checkpoint_tensor::CheckpointStorage;
 using checkpoint_tensor::Place;
 using engine::Bytes;
 
+// Of the values that a call is given. A boxed kernel consumes those on its stack.
+enum class Lifetime : std::uint8_t { kEndsInKernel, kOutlastsKernel };
+
 struct Argument {
-  at::Tensor tensor;  // The kernel consumes the stack's reference.
+  c10::MaybeOwned<at::Tensor> reference;
   Place place;
   int position;  // Among the call's tensors, wrapped numbers too.
   bool written;
@@ -22,7 +25,8 @@ struct Argument {
   CheckpointStorage* marked = nullptr;
   int input = -1;  // Its index among the engine's inputs.
 
-  c10::TensorImpl& impl() const { return *tensor.unsafeGetTensorImpl(); }
+  const at::Tensor& tensor() const { return *reference; }
+  c10::TensorImpl& impl() const { return *tensor().unsafeGetTensorImpl(); }
   c10::StorageImpl* storage() const { return checkpoint_tensor::peek_storage(impl()); }
   CheckpointStorage* managed() const { return CheckpointStorage::managed(storage()); }
   bool is_on(c10::Device device) const {
@@ -34,7 +38,7 @@ struct Argument {
 // The tensors of one call, apart from wrapped numbers, which are values like any scalar.
 class Arguments : public c10::SmallVector<Argument, 4> {
  public:
-  Arguments(const OperatorInfo& info, std::span<const c10::IValue> values);
+  Arguments(const OperatorInfo& info, std::span<const c10::IValue> values, Lifetime lifetime);
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;
   ~Arguments() { unmark(); }

@@ -22,8 +22,22 @@ std::atomic<bool> evict_after_every_call = false;
 
 void set_evict_after_every_call(bool on) { evict_after_every_call = on; }
 
-Call::Call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack)
-    : info_(info), keys_(keys), stack_(stack), tensors_(info, values()) {}
+void run_boxed_call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  const auto kernel = [&] {
+    info.handle.redispatchBoxed(keys, &stack);
+    return std::span(stack).last(info.return_count);
+  };
+  Call(info, keys, std::span(stack).last(info.argument_count), Lifetime::kEndsInKernel, kernel)
+      .run();
+}
+
+Call::Call(const OperatorInfo& info, c10::DispatchKeySet keys, std::span<c10::IValue> values,
+           Lifetime lifetime, Kernel kernel)
+    : info_(info),
+      keys_(keys),
+      values_(values),
+      kernel_(kernel),
+      tensors_(info, values, lifetime) {}
 
 void Call::run() {
   runtime_ = choose_runtime();
@@ -32,7 +46,7 @@ void Call::run() {
   if (runtime_ == nullptr || !runtime_->is_active()) {
     lock.reset();
     const c10::impl::ExcludeDispatchKeyGuard exclude(checkpoint_tensor::kDispatchKey);
-    info_.handle.redispatchBoxed(keys_, &stack_);
+    kernel_();
     return;
   }
   prepare();
@@ -57,8 +71,8 @@ void Call::run() {
 }
 
 std::optional<c10::Device> Call::device_argument() const {
-  if (info_.device == OperatorInfo::kAbsent || !values()[info_.device].isDevice()) return {};
-  const c10::Device target = values()[info_.device].toDevice();
+  if (info_.device == OperatorInfo::kAbsent || !values_[info_.device].isDevice()) return {};
+  const c10::Device target = values_[info_.device].toDevice();
   if (target.is_cpu() || target.is_meta()) return target.type();
   if (!c10::impl::hasDeviceGuardImpl(target.type())) return target;  // PyTorch will refuse it.
   return target.has_index() ? target : c10::impl::getDeviceGuardImpl(target.type())->getDevice();
@@ -88,11 +102,11 @@ void Call::prepare() {
       .reads_checkpoints = tensors_.any([](const Argument& a) { return a.managed() != nullptr; })};
   // A copy to another device takes other time and memory than the same copy from it.
   leaves_device_ = device_argument().value_or(device.id()) != device.id();
-  signature_ = signature_of(info_, tensors_, values()) + (leaves_device_ ? 1 : 0);
+  signature_ = signature_of(info_, tensors_, values_) + (leaves_device_ ? 1 : 0);
   known_ = runtime_->call_statistics().find(signature_);
-  causal_ = info_.causal != OperatorInfo::kAbsent && values()[info_.causal].toBool();
+  causal_ = info_.causal != OperatorInfo::kAbsent && values_[info_.causal].toBool();
   stream_ = device.current_stream();
-  capturing_ = device.is_capturing();
+  capturing_ = stream_ && runtime_->accelerator()->is_capturing(*stream_);
 
   try {
     runtime_->enter(phase_);
@@ -103,11 +117,11 @@ void Call::prepare() {
       }
     }
     from_gradients_ = follows_from_gradients();
-    if (from_gradients_) mark_writes_as_from_gradients();
-    keep_unmanageable_inputs();
+    if (from_gradients_ && info_.may_write) mark_writes_as_from_gradients();
+    if (phase_.reads_checkpoints) keep_unmanageable_inputs();
     if (!checkpoint_tensor::kCanWatchWrites) prepare_unwatched_writes();
     prepare_writes();
-    gather_inputs();
+    if (phase_.reads_checkpoints) gather_inputs();
     if (recordable_) begin_record();
 
     engine::Engine& engine = runtime_->engine();
@@ -151,8 +165,8 @@ void Call::prepare_unwatched_writes() {
         storage != nullptr && !info_.trusted && storage->value.load()->producer->inputs.empty()) {
       storage->runtime.hand_over(*storage);
     }
-    if (argument.written && checkpoint_tensor::has_left_its_base(argument.tensor)) {
-      before_version_moves(*argument.tensor._base().unsafeGetTensorImpl());
+    if (argument.written && checkpoint_tensor::has_left_its_base(argument.tensor())) {
+      before_version_moves(*argument.tensor()._base().unsafeGetTensorImpl());
     }
   }
   if (info_.has(kKeepsArguments) && info_.name.starts_with("aten::set_")) {
@@ -195,13 +209,13 @@ void Call::gather_inputs() {
 void Call::run_kernel() {
   device::Device& device = runtime_->device();
   std::optional<device::FirstDraw> draw;
-  if (record_ && !device.id().is_meta() && info_.draws_random_numbers(values())) {
+  if (record_ && !device.id().is_meta() && info_.draws_random_numbers(values_)) {
     const bool passable = info_.generator != OperatorInfo::kAbsent;
-    const bool given = passable && values()[info_.generator].isGenerator();
+    const bool given = passable && values_[info_.generator].isGenerator();
     draw.emplace(
-        given ? values()[info_.generator].toGenerator() : device::default_generator(device.id()),
+        given ? values_[info_.generator].toGenerator() : device::default_generator(device.id()),
         passable && info_.is_builtin);
-    if (draw->stand_in().defined()) values()[info_.generator] = draw->stand_in();
+    if (draw->stand_in().defined()) values_[info_.generator] = draw->stand_in();
     record_->generator = draw->state_before();
     // A custom kernel that was given no generator draws from the default one as it likes.
     if (given || (passable && info_.is_builtin)) record_->generator_argument = info_.generator;
@@ -218,7 +232,7 @@ void Call::run_kernel() {
   // A custom operator may have meant to catch a refusal.
   using Shortage = KernelScope::Shortage;
   fell_back_ = KernelScope(info_.trusted)
-                   .run([&] { info_.handle.redispatchBoxed(keys_, &stack_); },
+                   .run([&] { results_ = kernel_(); },
                         info_.is_builtin ? Shortage::kOfDevice : Shortage::kRefusal);
 }
 
@@ -232,24 +246,21 @@ void Call::finish() {
   std::optional<engine::Nanos> time;
   try {
     if (!capturing_) time = device.stop_timer(timer_, signature_, statistics);
-    wrap_aliases(results());
+    wrap_aliases(results_);
     result_bytes = find_results(adoptable);
-    info.allocations = runtime_->measure_kernel();
-    const auto learned = statistics.find(signature_);
+    runtime_->untracked().read_kernel(info.allocations);
+    runtime_->limiter().count_overshoot();
+    const auto learned = capturing_ ? known_ : statistics.add_call(signature_, result_bytes);
     if (!time && learned.timings > 0) time = learned.cost;
     info.cost = learned.timings > 0 ? learned.replay_cost()
                                     : runtime_->settings().profile->estimate(
-                                          estimate_work(info_, tensors_, causal_, results()));
+                                          estimate_work(info_, tensors_, causal_, results_));
   } catch (...) {
     abandon();
     throw;
   }
   runtime_->scopes().unreported().compute_seconds += engine::to_seconds(time.value_or(info.cost));
-  if (capturing_) {
-    note_graph_writes();
-  } else {
-    statistics.add_call(signature_, result_bytes);
-  }
+  if (capturing_) note_graph_writes();
 
   info.name = info_.name;
   info.signature = signature_;

@@ -13,7 +13,11 @@ namespace dtr::overloads {
 // needs.
 class Call {
  public:
-  Call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+  // Runs PyTorch's own kernel on the call's values, and returns its results, which may be replaced.
+  using Kernel = c10::function_ref<std::span<c10::IValue>()>;
+
+  Call(const OperatorInfo& info, c10::DispatchKeySet keys, std::span<c10::IValue> values,
+       Lifetime lifetime, Kernel kernel);
 
   void run();
 
@@ -58,15 +62,15 @@ class Call {
   void hand_over_written();
   void settle();
 
-  std::span<c10::IValue> values() const { return std::span(stack_).last(info_.argument_count); }
-  std::span<c10::IValue> results() const { return std::span(stack_).last(info_.return_count); }
   bool overwrites(const Argument& argument) const {
     return argument.written && argument.marked != nullptr;
   }
 
   const OperatorInfo& info_;
   c10::DispatchKeySet keys_;
-  torch::jit::Stack& stack_;
+  std::span<c10::IValue> values_;  // Until the kernel runs.
+  Kernel kernel_;
+  std::span<c10::IValue> results_;
   Arguments tensors_;
   Runtime* runtime_ = nullptr;
   checkpoint_tensor::Phase phase_;
@@ -85,6 +89,8 @@ class Call {
   device::Timer timer_;
   bool fell_back_ = false;  // The kernel carried on after a failed allocation.
 };
+
+void run_boxed_call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 
 // For tests: makes every result be recomputed, by evicting all that can be after each operator.
 void set_evict_after_every_call(bool on);

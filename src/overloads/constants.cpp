@@ -21,7 +21,7 @@ class Constant final : public c10::OperatorKernel {
         options[0].toOptional<c10::ScalarType>(), options[1].toOptional<c10::Layout>(), device));
     const bool pinned = options[3].toOptional<bool>().value_or(false);
     if (device && !pinned && keys.has(c10::DispatchKey::Dense) && is_in_forward()) {
-      Call(info_, keys, *stack).run();
+      run_boxed_call(info_, keys, *stack);
     } else {
       op.redispatchBoxed(keys, stack);
     }

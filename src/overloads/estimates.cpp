@@ -8,14 +8,14 @@ using checkpoint_tensor::for_each_tensor;
 double count_flops(const OperatorInfo& info, const Arguments& tensors, bool causal,
                    double result_elements) {
   const auto elements = [&](std::size_t i) {
-    return static_cast<double>(tensors[i].tensor.numel());
+    return static_cast<double>(tensors[i].tensor().numel());
   };
   const auto size = [&](std::size_t i, int dim) {
-    return static_cast<double>(tensors[i].tensor.size(dim));
+    return static_cast<double>(tensors[i].tensor().size(dim));
   };
   // A backward operator takes the gradient first, and then the forward operator's arguments.
   const std::size_t first = info.is_backward ? 1 : 0;
-  if (tensors.size() < first + 2 || tensors[first + 1].tensor.numel() == 0) return 0;
+  if (tensors.size() < first + 2 || tensors[first + 1].tensor().numel() == 0) return 0;
   switch (info.arithmetic) {
     case OperatorInfo::Arithmetic::kMatrixProduct:
       return 2 * elements(tensors.size() - 2) * size(tensors.size() - 1, -1);
@@ -43,7 +43,7 @@ device::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, b
     work.half_precision = work.half_precision || c10::isReducedFloatingType(tensor.scalar_type());
   };
   for (const Argument& argument : tensors) {
-    if (!argument.shape_only) moves(argument.tensor);
+    if (!argument.shape_only) moves(argument.tensor());
   }
   for_each_tensor(results, [&](const at::Tensor& result, Place) {
     if (!is_ordinary(*result.unsafeGetTensorImpl())) return;

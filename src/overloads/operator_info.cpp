@@ -130,6 +130,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     hidden_writes.push_back(
         (has(kWritesStatistics) && (label == "running_mean" || label == "running_var")) ||
         (has(kWritesWorkspace) && (label.starts_with("reserve") || label == "workspace")));
+    may_write = may_write || declared_writes.back() || hidden_writes.back();
     if (kind == TypeKind::GeneratorType) generator = i;
     if (kind == TypeKind::DeviceObjType) device = i;
     if (!is_builtin) continue;
@@ -158,7 +159,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
   }
 }
 
-bool OperatorInfo::writes(int argument, std::span<const c10::IValue> arguments) const {
+bool OperatorInfo::writes_argument(int argument, std::span<const c10::IValue> arguments) const {
   return declared_writes[argument] ||
          (hidden_writes[argument] && (training == kAbsent || is_set(training, arguments)));
 }

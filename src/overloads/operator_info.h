@@ -20,7 +20,9 @@ struct OperatorInfo {
 
   bool has(Quirk quirk) const { return (quirks & quirk) != 0; }
   // For these, `arguments` are the call's.
-  bool writes(int argument, std::span<const c10::IValue> arguments) const;
+  bool writes(int argument, std::span<const c10::IValue> arguments) const {
+    return may_write && writes_argument(argument, arguments);
+  }
   bool draws_random_numbers(std::span<const c10::IValue> arguments) const;
   bool is_transposed(std::span<const c10::IValue> arguments) const;
   bool is_reproducible(c10::Device device, std::span<const c10::IValue> arguments) const;
@@ -44,6 +46,7 @@ struct OperatorInfo {
   // Custom operators are replayed only after allow_replay.
   std::atomic<bool> trusted;
   bool seeded;
+  bool may_write = false;
   std::vector<bool> declared_writes;
   std::vector<bool> hidden_writes;
 
@@ -57,6 +60,9 @@ struct OperatorInfo {
   int weight = kAbsent;
   int transposed = kAbsent;
   int causal = kAbsent;
+
+ private:
+  bool writes_argument(int argument, std::span<const c10::IValue> arguments) const;
 };
 
 }  // namespace dtr::overloads

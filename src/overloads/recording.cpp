@@ -77,11 +77,11 @@ bool Call::can_record() const {
   // An exposed input is copied after the kernel, which may write it through another storage.
   const auto writes_plain = [](const Argument& a) { return a.written && a.managed() == nullptr; };
   const auto is_exposed = [&](const Argument& a) {
-    return !a.written && a.is_on(device) && runtime_->held().is_exposed(a.tensor);
+    return !a.written && a.is_on(device) && runtime_->held().is_exposed(a.tensor());
   };
   if (tensors_.any(writes_plain) && tensors_.any(is_exposed)) return false;
   return !tensors_.any(cannot_be_held) && !is_state_update() &&
-         (settings.replay_nondeterministic || info_.is_reproducible(device, values()));
+         (settings.replay_nondeterministic || info_.is_reproducible(device, values_));
 }
 
 void Call::begin_record() {
@@ -94,24 +94,30 @@ void Call::begin_record() {
     record_->is_tuned = at::globalContext().benchmarkCuDNN();
     if (phase_.backward_task < 0) checkpoint_tensor::keep_backward_on_this_thread();
   }
-  record_->arguments.assign(values().begin(), values().end());
+  for (const c10::IValue& value : values_) {
+    const bool is_argument =
+        value.isTensor() && !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    record_->arguments.push_back(is_argument ? c10::IValue(at::Tensor()) : value);
+  }
   int last_list = -1;
   for (Argument& argument : tensors_) {
     c10::IValue& value = record_->arguments[argument.place.argument];
-    if (value.isList() &&
-        std::exchange(last_list, argument.place.argument) != argument.place.argument) {
+    const bool in_list = value.isList();
+    if (in_list && std::exchange(last_list, argument.place.argument) != argument.place.argument) {
       value = value.toList().copy();
     }
     const bool on_device = argument.is_on(device);
-    checkpoint_tensor::put_tensor(record_->arguments, argument.place,
-                                  on_device ? at::Tensor() : copy_host_tensor(argument));
+    if (in_list || !on_device) {
+      checkpoint_tensor::put_tensor(record_->arguments, argument.place,
+                                    on_device ? at::Tensor() : copy_host_tensor(argument));
+    }
     if (!on_device) continue;
     record_->tensors.emplace_back(argument.impl(), argument.place);
 
     // A plain tensor that is about to be written is copied now, and once for all that share it.
     if (!argument.written || argument.input >= 0) continue;
     const int input = static_cast<int>(inputs_.size() + externals_.size());
-    engine::Value& copy = runtime_->held().hold(argument.tensor, /*shared=*/false);
+    engine::Value& copy = runtime_->held().hold(argument.tensor(), /*shared=*/false);
     externals_.push_back(&copy);
     new_externals_.push_back(&copy);
     runtime_->held().copy(copy, {0, argument.storage_bytes()});
@@ -130,7 +136,7 @@ Bytes Call::find_results(c10::SmallVectorImpl<NewResult>& adoptable) {
   const Bytes min_bytes = runtime_->settings().min_bytes;
   Bytes total = 0;
   int index = -1;
-  checkpoint_tensor::for_each_tensor(results(), [&](const at::Tensor& result, Place place) {
+  checkpoint_tensor::for_each_tensor(results_, [&](const at::Tensor& result, Place place) {
     ++index;
     c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
     c10::StorageImpl* storage = peek_storage(impl);
@@ -174,7 +180,7 @@ bool Call::is_worth_recording(std::span<const NewResult> adoptable) const {
       }
       gained += value->bytes;
     } else if (argument.input < 0 && !argument.shape_only &&
-               runtime_->held().is_exposed(argument.tensor)) {
+               runtime_->held().is_exposed(argument.tensor())) {
       copied += ByteRange::viewed_by(argument.impl()).size();
     }
   }
@@ -189,10 +195,10 @@ std::vector<std::pair<engine::Value*, ByteRange>> Call::hold_plain_inputs() {
   for (Argument& argument : tensors_) {
     if (!argument.is_on(record_->device)) continue;
     if (argument.input < 0 && !argument.shape_only) {
-      const bool is_exposed = held.is_exposed(argument.tensor);
+      const bool is_exposed = held.is_exposed(argument.tensor());
       engine::Value* value = is_exposed ? nullptr : held.find(argument.storage());
       if (value == nullptr) {
-        value = &held.hold(argument.tensor, /*shared=*/!is_exposed);
+        value = &held.hold(argument.tensor(), /*shared=*/!is_exposed);
         new_externals_.push_back(value);
       }
       if (is_exposed) exposed.emplace_back(value, ByteRange::viewed_by(argument.impl()));
@@ -233,7 +239,7 @@ void Call::complete_record(std::span<const NewResult> adoptable, engine::CallInf
     runtime_->untracked().note_tracked(made.back().bytes);
     at::Tensor ours(CheckpointTensorImpl::make(*result.impl, c10::Storage(std::move(storage)),
                                                result.impl->version_counter()));
-    checkpoint_tensor::put_tensor(results(), result.place, std::move(ours));
+    checkpoint_tensor::put_tensor(results_, result.place, std::move(ours));
   }
   runtime_->engine().end_call(inputs_, externals_, info, made, std::move(record_));
   for (std::size_t i = 0; i < made.size(); ++i) storages[i]->value = made[i].value;

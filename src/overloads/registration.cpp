@@ -7,6 +7,7 @@
 #include "checkpoint_tensor/interception.h"
 #include "overloads/call.h"
 #include "overloads/constants.h"
+#include "overloads/unboxed.h"
 #include "overloads/view.h"
 
 namespace dtr::overloads {
@@ -45,15 +46,12 @@ class Listener final : public c10::OpRegistrationListener {
 
 void intercept(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   keys = keys & kKeysBelow;
-  if (!Runtime::any_active()) {
-    checkpoint_tensor::stop_intercepting();  // The last lingering scope has ended.
+  if (!is_needed() || info.treatment == OperatorInfo::Treatment::kDecompose) {
     info.handle.redispatchBoxed(keys, &stack);
   } else if (info.treatment == OperatorInfo::Treatment::kView) {
     run_view(info, keys, stack);
-  } else if (info.treatment == OperatorInfo::Treatment::kDecompose) {
-    info.handle.redispatchBoxed(keys, &stack);
   } else {
-    Call(info, keys, stack).run();
+    run_boxed_call(info, keys, stack);
   }
 }
 
@@ -196,10 +194,12 @@ class Registry {
     }
     Entry& added = entry(op);
     if (is_composite(op)) keep_composite_for_other_backends(op, added.registrations);
-    added.registrations.push_back(register_kernel(
-        op, kDispatchKey,
-        c10::KernelFunction::makeFromBoxedKernel(
-            c10::BoxedKernel::makeFromFunctor(std::make_unique<Overload>(*added.info)))));
+    std::optional<c10::KernelFunction> kernel = make_unboxed_kernel(*added.info);
+    if (!kernel) {
+      kernel = c10::KernelFunction::makeFromBoxedKernel(
+          c10::BoxedKernel::makeFromFunctor(std::make_unique<Overload>(*added.info)));
+    }
+    added.registrations.push_back(register_kernel(op, kDispatchKey, std::move(*kernel)));
   }
 
   static constexpr const char* kSetDataCheck = "aten::_has_compatible_shallow_copy_type";
@@ -222,6 +222,12 @@ void intercept_unregistered(const c10::OperatorHandle& op, c10::DispatchKeySet k
 }
 
 }  // namespace
+
+bool is_needed() {
+  if (Runtime::any_active()) return true;
+  checkpoint_tensor::stop_intercepting();
+  return false;
+}
 
 void register_overloads(bool thorough) {
   const Lock lock;

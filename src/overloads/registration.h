@@ -10,6 +10,10 @@ namespace dtr::overloads {
 // looks for backend kernels that have been added to composite operators.
 void register_overloads(bool thorough = false);
 
+// For our kernels: false once the last lingering scope has ended. This thread's operators then stop
+// coming to them.
+bool is_needed();
+
 // Covers all overloads of "namespace::name". Throws std::invalid_argument if there is none, or if
 // the operator is known not to be replayable.
 void allow_replay(const std::string& name);

@@ -1,13 +1,37 @@
 #include "overloads/view.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "checkpoint_tensor/interception.h"
 #include "checkpoint_tensor/lock.h"
 #include "checkpoint_tensor/runtime.h"
 #include "checkpoint_tensor/write_watch.h"
 
 namespace dtr::overloads {
+namespace {
 
 using checkpoint_tensor::CheckpointTensorImpl;
+
+CheckpointStorage* managed_storage_of(const at::Tensor& tensor) {
+  return CheckpointStorage::managed(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
+}
+
+// The checkpoint tensor to return in the result's place, if it needs one.
+std::optional<at::Tensor> wrap_alias(const at::Tensor& result) {
+  const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
+  CheckpointStorage* storage = managed_storage_of(result);
+  if (storage == nullptr || CheckpointTensorImpl::is(impl) || !is_ordinary(impl))
+    return std::nullopt;
+  if (impl.autograd_meta() != nullptr) {  // We could not carry it over.
+    const checkpoint_tensor::Lock lock;
+    storage->runtime.keep(*storage);
+    return std::nullopt;
+  }
+  return at::Tensor(
+      CheckpointTensorImpl::make(impl, impl.unsafe_storage(), impl.version_counter()));
+}
+
+}  // namespace
 
 void before_version_moves(const c10::TensorImpl& tensor) {
   if (checkpoint_tensor::kCanWatchWrites) return;
@@ -18,7 +42,7 @@ void before_version_moves(const c10::TensorImpl& tensor) {
 }
 
 void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-  Arguments tensors(info, std::span(stack).last(info.argument_count));
+  Arguments tensors(info, std::span(stack).last(info.argument_count), Lifetime::kEndsInKernel);
   for (const Argument& argument : tensors) {
     if (argument.written) before_version_moves(argument.impl());
   }
@@ -30,21 +54,21 @@ void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::St
   wrap_aliases(std::span(stack).last(info.return_count));
 }
 
+at::Tensor run_view_of(const at::Tensor& base, c10::function_ref<at::Tensor()> kernel) {
+  const checkpoint_tensor::KernelScope scope;
+  auto* storage = managed_storage_of(base);
+  if (storage == nullptr) return kernel();
+  ++storage->kernels;
+  const auto unmark = c10::make_scope_exit([&] { --storage->kernels; });
+  at::Tensor result = kernel();
+  std::optional<at::Tensor> ours = wrap_alias(result);
+  return ours ? std::move(*ours) : std::move(result);
+}
+
 void wrap_aliases(std::span<c10::IValue> results) {
   checkpoint_tensor::for_each_tensor(results, [&](const at::Tensor& result, Place place) {
-    const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-    auto* storage = CheckpointStorage::managed(checkpoint_tensor::peek_storage(impl));
-    if (storage == nullptr || CheckpointTensorImpl::is(impl) || !is_ordinary(impl)) {
-      return;
-    }
-    if (impl.autograd_meta() != nullptr) {  // We could not carry it over.
-      const checkpoint_tensor::Lock lock;
-      storage->runtime.keep(*storage);
-      return;
-    }
-    checkpoint_tensor::put_tensor(results, place,
-                                  at::Tensor(CheckpointTensorImpl::make(impl, impl.unsafe_storage(),
-                                                                        impl.version_counter())));
+    if (auto ours = wrap_alias(result))
+      checkpoint_tensor::put_tensor(results, place, std::move(*ours));
   });
 }
 

@@ -2,6 +2,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "device/accelerator.h"
@@ -49,7 +50,7 @@ void find_largest_block(CUDAAllocator* allocator, c10::DeviceIndex device, std::
 class CudaCache final : public BlockCache {
  public:
   explicit CudaCache(c10::Device device) : device_(device) {
-    check_usable();
+    read_settings();
     if (!c10::FreeCudaMemoryCallbacksRegistry()->Has(kCallback)) {
       c10::FreeCudaMemoryCallbacksRegistry()->Register(
           kCallback, [] { return std::make_unique<MissReporter>(); });
@@ -58,15 +59,19 @@ class CudaCache final : public BlockCache {
     cache_info_hook.install(allocator_, &CUDAAllocator::cacheInfo, &find_largest_block);
   }
 
-  void check_usable() override {
+  void read_settings() override {
     TORCH_CHECK_VALUE(allocator_.isEnabled(), "torch_dtr cannot hold a limit on ", device_,
                       " while PyTorch's caching allocator is switched off; call "
                       "torch.cuda.memory.caching_allocator_enable(True)");
+    const auto& divisions = AcceleratorAllocatorConfig::roundup_power2_divisions();
+    rounds_plainly_ = splits_all_segments() &&
+                      std::ranges::all_of(divisions, [](std::size_t count) { return count <= 1; });
   }
 
   double allowed_share() override { return allocator_.getMemoryFraction(device_.index()); }
 
   Bytes rounded(Bytes request) const override {
+    if (rounds_plainly_) return BlockCache::rounded(request);
     const auto size = static_cast<std::size_t>(request);
     const std::size_t divisions = AcceleratorAllocatorConfig::roundup_power2_divisions(size);
     const auto step = static_cast<Bytes>(divisions > 1 ? std::bit_floor(size) / divisions : 0);
@@ -74,6 +79,7 @@ class CudaCache final : public BlockCache {
   }
 
   Bytes block_bytes(Bytes request) const override {
+    if (rounds_plainly_) return BlockCache::block_bytes(request);
     // Above max_split_size_mb, a block is handed out whole.
     const bool whole =
         std::cmp_greater_equal(request, AcceleratorAllocatorConfig::max_split_size());
@@ -134,6 +140,7 @@ class CudaCache final : public BlockCache {
 
   c10::Device device_;
   CUDAAllocator& allocator_ = *c10::cuda::CUDACachingAllocator::get();
+  std::atomic<bool> rounds_plainly_ = false;  // Reading the settings would slow each allocation.
   bool is_native_ = allocator_.name() == "native";
 };
 
