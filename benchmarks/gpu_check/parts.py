@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.card import stand_in
-from benchmarks.gpu_check import cost, full_card, largest_batch
+from benchmarks.gpu_check import cost, full_card, host_time, largest_batch
 from benchmarks.report import Report, modelled
 
 NATIVE, EXPANDABLE = "expandable_segments:False", "expandable_segments:True"
@@ -49,7 +49,8 @@ def parts(device: str) -> list[Part]:
         Part("full card", f"{case}, expandable", run, EXPANDABLE) for case, run in runs.items()
     ]
     bits = Part("bits", "llama in bf16", full_card.llama_bits)
-    return [native[0], bits, costs[0], *native[1:], *expandable, costs[1], *batches]
+    host = Part("host time", "limit far off", partial(host_time.measure, device))
+    return [native[0], bits, costs[0], host, *native[1:], *expandable, costs[1], *batches]
 
 
 def main() -> None:

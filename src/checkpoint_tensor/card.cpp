@@ -100,7 +100,7 @@ void Card::end_step() {
 }
 
 bool Card::would_tie_down(const device::Segment& segment, Bytes request) const {
-  return !gathered_ && !segment.expandable &&
+  return !gathered_ && !segment.expandable && device_.cache().splits_all_segments() &&
          device::size_of(segment.blocks) >= std::max(2 * request, 2 * steady_ceiling_ / kCardParts);
 }
 

@@ -32,16 +32,23 @@ ConvolutionScope::ConvolutionScope(std::uint64_t engine_key, Run run)
 
 ConvolutionScope::~ConvolutionScope() { running_convolution = outer_; }
 
-void ConvolutionScope::rethrow_shortage(const engine::Engine& engine, const Scope* scope) {
+void ConvolutionScope::rethrow_shortage(const engine::Engine& engine, const Scope* scope,
+                                        device::Accelerator& device) {
   const ConvolutionScope* running = running_convolution;
-  if (running == nullptr) throw;
+  if (running == nullptr) {
+    // A thread without a budget runs its convolutions unseen.
+    if (!KernelScope::active() && !is_intercepting()) device.note_failure_shown();
+    throw;
+  }
   if (running->run_ == Run::kReplay || has_record_with(engine, running->engine_key_)) {
     throw KernelScope::Abort();
   }
   // Plain PyTorch takes another engine on a full card, and so may we. But a limit that the user has
   // set must not change the bits.
-  if (!KernelScope::was_refused()) throw;
-  if (scope == nullptr || !scope->settings.automatic) throw KernelScope::Abort();
+  const bool refused = KernelScope::was_refused();
+  if (refused && (scope == nullptr || !scope->settings.automatic)) throw KernelScope::Abort();
+  device.note_failure_shown();
+  if (!refused) throw;
   KernelScope::allow_fallback();
   C10_THROW_ERROR(OutOfMemoryError, "torch_dtr: there is no room for this workspace");
 }

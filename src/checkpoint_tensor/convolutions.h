@@ -17,6 +17,7 @@
 #include <exception>
 
 #include "checkpoint_tensor/scopes.h"
+#include "device/accelerator.h"
 
 namespace dtr::checkpoint_tensor {
 
@@ -33,7 +34,8 @@ class ConvolutionScope {
 
   // Throws the lack of memory that is being handled, in a form that the running convolution, if
   // there is one, catches only if it may. REQUIRES: the lock is held or borrowed.
-  [[noreturn]] static void rethrow_shortage(const engine::Engine& engine, const Scope* scope);
+  [[noreturn]] static void rethrow_shortage(const engine::Engine& engine, const Scope* scope,
+                                            device::Accelerator& device);
 
  private:
   ConvolutionScope* outer_;

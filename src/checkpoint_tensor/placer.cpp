@@ -20,7 +20,7 @@ c10::DataPtr Placer::supply(Bytes bytes) {
   } catch (const std::exception&) {
     KernelScope::note_shortage(std::current_exception(), KernelScope::Shortage::kOfDevice);
     const EvictionLock lock;
-    ConvolutionScope::rethrow_shortage(engine_, scopes_.governing());
+    ConvolutionScope::rethrow_shortage(engine_, scopes_.governing(), device_);
   }
 }
 

@@ -48,6 +48,12 @@ constexpr Flag timing_flag() {
   }
 }
 
+// For a count of the allocator's, which the user can reset. Updates `last`.
+std::int64_t growth_of(std::int64_t& last, std::int64_t now) {
+  const std::int64_t before = std::exchange(last, now);
+  return now > before ? now - before : now;
+}
+
 c10::DeviceAllocator& find_allocator(c10::Device id) {
   at::globalContext().lazyInitDevice(id.type());
   auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(id.type()));
@@ -90,7 +96,12 @@ Supplier* Accelerator::supplier_of(c10::Device id) {
 }
 
 c10::DataPtr Accelerator::allocate(Bytes bytes) {
-  return backend_of(id().type()).allocate.call_original(&allocator_, bytes);
+  try {
+    return backend_of(id().type()).allocate.call_original(&allocator_, bytes);
+  } catch (const c10::OutOfMemoryError&) {
+    ++own_failures_;
+    throw;
+  }
 }
 
 c10::DataPtr Accelerator::take_cached(Bytes bytes) {
@@ -102,10 +113,12 @@ Bytes Accelerator::count_elsewhere() {
   reserved_ = statistics.reserved_bytes[kAllPools].current;
   reserved_peak_ = std::max(reserved_peak_, reserved_);
   if (statistics.num_alloc_retries != allocators_flushes_) {
-    const std::int64_t before = std::exchange(allocators_flushes_, statistics.num_alloc_retries);
-    flushes_ += allocators_flushes_ - (allocators_flushes_ > before ? before : 0);
+    flushes_ += growth_of(allocators_flushes_, statistics.num_alloc_retries);
   }
-  if (statistics.num_ooms > 0) has_failed_ = true;
+  if (statistics.num_ooms != allocators_failures_) {
+    const std::int64_t failures = growth_of(allocators_failures_, statistics.num_ooms);
+    if (failures > own_failures_.exchange(0)) note_failure_shown();
+  }
   return statistics.allocated_bytes[kAllPools].current;
 }
 

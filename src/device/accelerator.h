@@ -43,7 +43,9 @@ class Accelerator final : public MeteredDevice {
   Bytes reserved_bytes();
   // Since the process began.
   std::int64_t flushes() const { return flushes_; }
-  bool has_ever_failed() const { return has_failed_; }
+  // Whether a library may ever have seen an allocation fail, and changed its algorithm for that.
+  bool has_shown_a_failure() const { return has_shown_a_failure_; }
+  void note_failure_shown() { has_shown_a_failure_ = true; }
 
   Bytes capacity() override;
   void take_figures(Stats& stats) override;
@@ -85,10 +87,12 @@ class Accelerator final : public MeteredDevice {
   // As of the last count. Guarded by MeteredDevice::mutex_.
   Bytes reserved_ = 0;
   Bytes reserved_peak_ = 0;
-  std::int64_t allocators_flushes_ = 0;  // The user can reset that count.
+  std::int64_t allocators_flushes_ = 0;
   std::int64_t reported_flushes_ = 0;
   std::atomic<std::int64_t> flushes_ = 0;
-  std::atomic<bool> has_failed_ = false;
+  std::int64_t allocators_failures_ = 0;
+  std::atomic<std::int64_t> own_failures_ = 0;  // In our calls of it, since then.
+  std::atomic<bool> has_shown_a_failure_ = false;
 
   std::deque<PendingTimer> timers_;
   OwnUses own_uses_;

@@ -1,4 +1,5 @@
 // Call: what an accelerator needs, whose kernels run later.
+#include <ATen/Context.h>
 #include <c10/util/hash.h>
 
 #include "overloads/call.h"
@@ -17,6 +18,18 @@ void Call::await_replays() {
                                      argument.written);
     }
   }
+}
+
+// See Note [Convolution engines].
+bool Call::is_bound_to_thread() const {
+  return stream_ && info_.has(kConvolution) && !runtime_->settings().replay_nondeterministic;
+}
+
+// What one of autograd's threads computes may be read by the thread that called backward().
+bool Call::would_be_replayed_elsewhere() const {
+  return phase_.backward_task >= 0 && is_bound_to_thread() &&
+         c10::AutogradState::get_tls_state().get_multithreading_enabled() &&
+         (at::globalContext().benchmarkCuDNN() || runtime_->accelerator()->has_shown_a_failure());
 }
 
 // PyTorch's own key has more in it, so calls with different keys here never share an engine.

@@ -48,6 +48,8 @@ class Call {
 
   void run_kernel();
   std::uint64_t engine_key() const;
+  bool is_bound_to_thread() const;
+  bool would_be_replayed_elsewhere() const;
 
   // After it.
   void finish();

@@ -45,7 +45,7 @@ bool is_adoptable(const c10::TensorImpl& impl) {
 bool Call::can_record() const {
   const c10::Device device = runtime_->device().id();
   if (!runtime_->scopes().records(phase_.reads_checkpoints) || capturing_) return false;
-  if (from_gradients_) return false;
+  if (from_gradients_ || would_be_replayed_elsewhere()) return false;
   if (!info_.trusted || !info_.has_plain_arguments || info_.has(kNeverReplay) ||
       info_.has(kKeepsArguments) || info_.has(kTakesArguments)) {
     return false;
@@ -89,7 +89,7 @@ void Call::begin_record() {
   record_ = std::make_unique<Record>(info_.handle, keys_, device, info_.is_pointwise);
   record_->stream = stream_;
   record_->signature = signature_;
-  if (stream_ && info_.has(kConvolution) && !runtime_->settings().replay_nondeterministic) {
+  if (is_bound_to_thread()) {
     record_->thread = checkpoint_tensor::this_thread_number();
     record_->is_tuned = at::globalContext().benchmarkCuDNN();
     if (phase_.backward_task < 0) checkpoint_tensor::keep_backward_on_this_thread();

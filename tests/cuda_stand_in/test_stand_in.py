@@ -15,16 +15,6 @@ from torch import nn
 MIB, GIB = 1 << 20, 1 << 30
 
 
-@pytest.fixture(autouse=True)
-def _empty_cache_and_usual_settings():
-    card = count("card_bytes")
-    torch.cuda.empty_cache()
-    yield
-    cuda_stand_in.set_card(card)
-    cuda_stand_in.set_other_processes(0)
-    cuda_stand_in.set_threads_disagree(False)
-
-
 def empty(size_bytes):
     return torch.empty(size_bytes, dtype=torch.uint8, device="cuda")
 

@@ -1,0 +1,131 @@
+"""The limit on PyTorch's real allocators: exact from the first call, and never ignored."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cuda_stand_in import count
+from torch import nn
+
+import torch_dtr as dtr
+
+MIB, GIB = 1 << 20, 1 << 30
+
+TRAIN_AT_HALF = """
+import torch, torch_dtr as dtr
+layers = (m for _ in range(12) for m in (torch.nn.Linear(1500, 1500), torch.nn.GELU()))
+model, x = torch.nn.Sequential(*layers).cuda(), torch.empty(20000, 1500, device="cuda")
+for _ in range(3):
+    torch.cuda.reset_peak_memory_stats()
+    with dtr.budget("1.4GiB") as run:
+        model(x).sum().backward()
+    assert run.stats.recomputed_ops > 0
+    assert torch.cuda.max_memory_allocated() <= run.stats.limit_bytes
+"""
+
+
+def run_with(source, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", source],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "backend:cudaMallocAsync",
+        "roundup_power2_divisions:2",
+        "max_split_size_mb:64,garbage_collection_threshold:0.6",
+    ],
+)
+def test_other_allocator_settings_keep_the_limit(settings):
+    done = run_with(TRAIN_AT_HALF, PYTORCH_ALLOC_CONF=settings, PYTORCH_CUDA_ALLOC_CONF=settings)
+    assert done.returncode == 0, done.stderr
+
+
+def test_an_allocator_that_does_not_cache_is_refused():
+    done = run_with(TRAIN_AT_HALF, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "ValueError" in done.stderr
+    assert "unset PYTORCH_NO_CUDA_MEMORY_CACHING" in done.stderr
+
+
+def test_an_allocator_that_was_switched_off_is_refused():
+    dtr.memory_allocated()
+    torch.cuda.memory.caching_allocator_enable(False)
+    try:
+        with pytest.raises(ValueError, match="caching_allocator_enable"), dtr.budget("1GiB"):
+            pass
+    finally:
+        torch.cuda.memory.caching_allocator_enable(True)
+
+
+def test_a_kernel_that_allocates_in_a_loop_needs_only_its_peak():
+    model, x = nn.Bilinear(96, 96, 512).cuda(), torch.empty(2048, 96, device="cuda")
+    torch.empty(8 * GIB, dtype=torch.uint8, device="cuda")  # An old, higher peak.
+    for _ in range(3):
+        with dtr.budget(torch.cuda.memory_allocated() + 256 * MIB) as run:
+            model(x, x).sum().backward()
+        assert 0 < run.stats.peak_bytes <= run.stats.limit_bytes
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda large, weight: large[:1].expand(8192, 1024) @ weight,  # Copies its operand.
+        lambda large, _: large.flatten().sort(),
+        lambda large, _: large.flatten().unique(),  # Takes raw memory for Thrust.
+        lambda large, _: large.new_empty(0).resize_(16 * MIB),
+    ],
+)
+def test_a_first_call_keeps_the_limit_whatever_it_allocates(operation):
+    large, weight = torch.empty(2048, 1024, device="cuda"), torch.empty(1024, 1024, device="cuda")
+    weight @ weight
+    limit = torch.cuda.memory_allocated() + 200 * MIB
+    torch.cuda.reset_peak_memory_stats()
+    with dtr.budget(limit) as run:
+        kept = [weight + i for i in range(60)]
+        operation(large, weight)
+        del kept
+    assert limit - 8 * MIB < torch.cuda.max_memory_allocated() <= limit
+    assert run.stats.overshoots == 0
+
+
+def test_no_interrupt_is_lost_among_new_shapes():
+    fired = []
+
+    def interrupt(*_):
+        fired.append(True)
+        raise KeyboardInterrupt
+
+    def run_until_fired(rows):
+        signal.setitimer(signal.ITIMER_REAL, 0.005)
+        while not fired:
+            F.layer_norm(x[: next(rows)], (64,))
+
+    x, rows = torch.empty(1 << 20, 64, device="cuda"), iter(range(8, 1 << 20))
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        with dtr.budget("1TiB"):
+            for _ in range(10):
+                fired.clear()
+                with pytest.raises(KeyboardInterrupt):
+                    run_until_fired(rows)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_shapes_that_never_repeat_are_not_timed():
+    x, events = torch.empty(1 << 16, device="cuda"), count("event_records")
+    with dtr.budget("1TiB"):
+        results = [x[:size].atan() for size in range(3000, 3100)]
+        assert all(map(dtr.is_checkpoint, results))
+    assert count("event_records") == events
