@@ -45,7 +45,7 @@ dtr::Limit to_limit(const std::optional<std::string>& text) {
 auto fields(dtr::Stats& s) {
   return std::tie(s.limit_bytes, s.peak_bytes, s.evictions, s.recomputed_ops, s.overshoots,
                   s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds,
-                  s.reserved_peak_bytes, s.cache_flushes);
+                  s.reserved_peak_bytes, s.cache_flushes, s.planned_steps);
 }
 
 py::tuple pickle_stats(dtr::Stats stats) {
@@ -83,6 +83,7 @@ void bind_budgets(py::module_& module) {
       .def_readonly("search_seconds", &Stats::search_seconds)
       .def_readonly("reserved_peak_bytes", &Stats::reserved_peak_bytes)
       .def_readonly("cache_flushes", &Stats::cache_flushes)
+      .def_readonly("planned_steps", &Stats::planned_steps)
       .def(py::pickle(&pickle_stats, &unpickle_stats))
       .def("__repr__", [](const Stats& stats) { return c10::str(stats); });
 
@@ -114,6 +115,7 @@ void bind_budgets(py::module_& module) {
   module.def("unset_memory_budget", &dtr::unset_memory_budget);
   module.def("memory_allocated", &dtr::memory_allocated);
   module.def("new_log", &dtr::new_log);
+  module.def("flush_logs", &dtr::internal::flush_logs);
   module.def("annotate_log", &dtr::annotate_log);
 }
 

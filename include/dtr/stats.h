@@ -25,6 +25,7 @@ struct Stats {
   std::int64_t reserved_peak_bytes = 0;
   // How often that allocator emptied its cache to satisfy a request, which waits for the device.
   std::int64_t cache_flushes = 0;
+  std::int64_t planned_steps = 0;  // Steps that followed a plan to its end.
 };
 
 // Prints a short table.

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from . import budget
+from ._native import _C
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,7 +73,10 @@ def main() -> None:
     # Not when the script's body ends: its threads and exit handlers are still to run.
     @atexit.register
     def finish() -> None:
-        scope.__exit__(None, None, None)
+        try:
+            scope.__exit__(None, None, None)
+        except OSError as error:
+            print(f"torch_dtr: {error}", file=sys.stderr)
         if not options.quiet:
             print(run.stats, file=sys.stderr)
 
@@ -82,7 +86,16 @@ def main() -> None:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = str(script.absolute())
     vars(module)["__builtins__"] = builtins
-    exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
+    try:
+        exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    # An exit handler cannot change the exit status, so a log that is cut short is noticed here.
+    try:
+        _C.flush_logs()
+    except OSError:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ DTR_API void validate(const Options& options);
 DTR_API void before_resize(const c10::Storage& storage);
 // To be called when a tensor's memory is exported through DLPack.
 DTR_API void note_lent(const at::Tensor& tensor);
+// Throws std::system_error if an open log could not be written.
+DTR_API void flush_logs();
 DTR_API void set_evict_after_every_call(bool on);
 DTR_API std::string describe_operator(const std::string& name);
 // The values and operators that all engines hold.

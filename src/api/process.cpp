@@ -62,6 +62,11 @@ void note_lent(const at::Tensor& tensor) {
   if (storage) checkpoint_tensor::HeldInputs::note_lent(storage);
 }
 
+void flush_logs() {
+  const Lock lock;
+  for (Runtime* runtime : Runtime::all()) runtime->scopes().flush_logs();
+}
+
 void set_evict_after_every_call(bool on) { overloads::set_evict_after_every_call(on); }
 
 std::string describe_operator(const std::string& name) {

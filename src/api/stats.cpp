@@ -21,6 +21,7 @@ std::ostream& operator<<(std::ostream& stream, const Stats& stats) {
   }
   row("evictions", stats.evictions);
   row("recomputed operators", stats.recomputed_ops);
+  if (stats.planned_steps > 0) row("planned steps", stats.planned_steps);
   if (stats.overshoots > 0) row("overshoots", stats.overshoots);
   if (stats.retries > 0) row("retries", stats.retries);
   if (stats.cache_flushes > 0) row("cache flushes", stats.cache_flushes);

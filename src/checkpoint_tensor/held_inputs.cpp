@@ -219,9 +219,10 @@ bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
     return true;
   }
   const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
-  // Borrowing memory, or lending it to NumPy, makes a storage unresizable.
-  const bool borrowed = !storage->resizable() && (storage->allocator() == nullptr ||
-                                                  !storage->allocator()->is_simple_data_ptr(data));
+  // Borrowing memory, or lending it to NumPy, makes a storage unresizable. share_memory_() only
+  // takes its allocator away.
+  const bool borrowed = storage->allocator() == nullptr ||
+                        (!storage->resizable() && !storage->allocator()->is_simple_data_ptr(data));
   if (!borrowed) {
     if (lent().contains(storage)) return true;
     if (storage->resizable()) return false;
@@ -233,7 +234,8 @@ bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
   // copies would double them.
   const auto* mapping = at::MapAllocator::fromDataPtr(data);
   constexpr int kShared = at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM;
-  if (mapping != nullptr && (mapping->flags() & kShared) == 0) return false;
+  if (mapping != nullptr) return (mapping->flags() & kShared) != 0;
+  if (storage->resizable()) return true;  // Shared through the file system.
   return !tensor.requires_grad() || !(tensor.is_view() ? tensor._base() : tensor).is_leaf();
 }
 

@@ -76,8 +76,15 @@ bool Limiter::admit(Bytes least, Bytes most) {
   return engine_.limit() != engine::kNoLimit && device_.bytes_in_use() <= engine_.limit() - most;
 }
 
+void Limiter::withdraw(Bytes least) {
+  const EvictionLock lock;
+  if (last_raise_.request == least && last_raise_.to == engine_.limit()) {
+    set_limit(std::exchange(last_raise_, {}).from);
+  }
+}
+
 void Limiter::reserve(Bytes needed, Bytes wanted) {
-  if (engine_.limit() == engine::kNoLimit) return;
+  if (engine_.limit() == engine::kNoLimit || wanted == 0) return;
   if (device_.bytes_in_use() <= engine_.limit() - wanted) return;
   under_pressure_ = true;
   device_.sweep(true);
@@ -86,7 +93,8 @@ void Limiter::reserve(Bytes needed, Bytes wanted) {
   if (device_.bytes_in_use() <= engine_.limit() - needed) return;
   if (is_strict()) refuse(describe_shortage(needed));
   const Bytes in_use = device_.bytes_in_use();
-  raise_limit(in_use + std::min(needed, engine::kNoLimit - in_use), describe_shortage(needed));
+  last_raise_ = {needed, engine_.limit(), in_use + std::min(needed, engine::kNoLimit - in_use)};
+  raise_limit(last_raise_.to, describe_shortage(needed));
 }
 
 void Limiter::check_thrashing() {

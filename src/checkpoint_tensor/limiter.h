@@ -41,6 +41,7 @@ class Limiter final : private device::Gate {
 
  private:
   bool admit(Bytes least, Bytes most) override;
+  void withdraw(Bytes least) override;
   bool is_strict() const;
   bool drop_margin();
   void set_limit(Bytes limit);
@@ -55,6 +56,13 @@ class Limiter final : private device::Gate {
   Card* card_;  // Null unless the device is an accelerator.
   std::string_view operator_;
   bool late_backward_ = false;
+
+  // The last time that strict=False raised the limit for a request.
+  struct Raise {
+    Bytes request = 0;
+    Bytes from = 0;
+    Bytes to = 0;
+  } last_raise_;
 
   // Of the current step.
   engine::Counters start_;

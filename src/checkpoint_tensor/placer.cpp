@@ -88,7 +88,9 @@ c10::DataPtr Placer::take_without_growing(Bytes bytes) {
   if (unmovable > ceiling) return {};
 
   card_.note_miss(ceiling, unmovable);
-  const bool can_grow = grown <= Card::usable(ceiling);
+  // A little more than the target is better than an eviction.
+  const Bytes target = card_.cache_target(ceiling);
+  const bool can_grow = grown <= std::min(Card::usable(ceiling), target + target / 32);
   if (c10::DataPtr block = take_cheapest(bytes, can_grow ? Means::kMove : Means::kMoveOrEvict)) {
     return block;
   }

@@ -59,11 +59,16 @@ at::Tensor TensorArgument::rebuild(c10::Storage storage) const {
 
 std::vector<c10::Storage> Record::run(std::span<const c10::Storage> inputs) const {
   torch::jit::Stack stack = copy_values(arguments);
+  c10::SmallVector<at::Tensor, 4> rebuilt;
   for (const TensorArgument& tensor : tensors) {
-    const bool shape_only = tensor.input == TensorArgument::kShapeOnly;
-    put_tensor(stack, tensor.place,
-               tensor.rebuild(shape_only ? device::borrow_storage(nullptr, 0, device)
-                                         : inputs[tensor.input]));
+    if (tensor.same_as != TensorArgument::kDistinct) {
+      rebuilt.push_back(at::Tensor(rebuilt[tensor.same_as]));
+    } else if (tensor.input == TensorArgument::kShapeOnly) {
+      rebuilt.push_back(tensor.rebuild(device::borrow_storage(nullptr, 0, device)));
+    } else {
+      rebuilt.push_back(tensor.rebuild(inputs[tensor.input]));
+    }
+    put_tensor(stack, tensor.place, rebuilt.back());
   }
   {
     const Loan loan;

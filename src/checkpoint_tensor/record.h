@@ -17,6 +17,7 @@ namespace dtr::checkpoint_tensor {
 
 struct TensorArgument {
   static constexpr int kShapeOnly = -1;
+  static constexpr int kDistinct = -1;
 
   TensorArgument(const c10::TensorImpl& impl, Place place);
   at::Tensor rebuild(c10::Storage storage) const;
@@ -24,6 +25,8 @@ struct TensorArgument {
 
   Place place;
   int input = kShapeOnly;  // Its index among the engine operator's inputs.
+  // The earlier of the record's tensors that was this very tensor. Some kernels ask is_same().
+  int same_as = kDistinct;
   bool requires_grad;
   caffe2::TypeMeta type;
   c10::DispatchKeySet keys;  // With the conjugate, negative and inference bits.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <system_error>
 
 #include "checkpoint_tensor/autograd_clock.h"
 #include "checkpoint_tensor/lock.h"
@@ -96,7 +97,12 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
   device_.sweep(true);
   untracked_.report_even_untraced();
   // The new file may be the old one, so the old one is finished first.
-  if (scope.log) scope.log->flush();
+  std::exception_ptr old_logs_error;
+  try {
+    if (scope.log) scope.log->flush();
+  } catch (const std::system_error&) {
+    old_logs_error = std::current_exception();
+  }
   scopes_.attach_log(
       scope, logger::open_log(path, {.device = device_.id().str(),
                                      .policy = settings().policy,
@@ -106,6 +112,7 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
                                      .untracked = untracked_.level()}));
   // A policy that remembered earlier steps would do what the log alone cannot predict.
   use_policy(policy_);
+  if (old_logs_error) std::rethrow_exception(old_logs_error);
 }
 
 void Runtime::update_statistics() { scopes_.update_statistics(); }

@@ -37,7 +37,7 @@ class Runtime {
 
   void open(const std::shared_ptr<Scope>& scope, const std::optional<std::string>& log_path);
   void close(Scope& scope);
-  // Throws if the file cannot be made, or the log that it replaces could not be written.
+  // Throws if the file cannot be made; or, with the new log begun, if the old one was cut short.
   void start_log(Scope& scope, const std::string& path);
   void update_statistics();
   void after_fork_in_child();

@@ -63,6 +63,7 @@ void Scopes::update_statistics(bool in_late_backward) {
     }
     stats.evictions += now.evictions - reported_.evictions;
     stats.recomputed_ops += now.recomputed_ops - reported_.recomputed_ops;
+    stats.planned_steps += now.planned_steps - reported_.planned_steps;
     stats.retries += unreported_.retries;
     stats.recompute_seconds += unreported_.recompute_seconds;
     stats.search_seconds += engine::to_seconds(now.search_time - reported_.search_time);
@@ -86,6 +87,10 @@ Scope* Scopes::logging_scope() const {
     if (scope->log) return scope.get();
   }
   return open_.empty() ? nullptr : open_.back().get();
+}
+
+void Scopes::flush_logs() {
+  for (logger::LogWriter* log : logs_) log->flush();
 }
 
 void Scopes::annotate(std::string_view text) {

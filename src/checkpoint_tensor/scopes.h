@@ -72,6 +72,7 @@ class Scopes final : private engine::Observer {
   void attach_log(Scope& scope, std::unique_ptr<logger::LogWriter> log);
   // The innermost open scope that has a log, else the innermost, else null.
   Scope* logging_scope() const;
+  void flush_logs();
   void annotate(std::string_view text);
 
  private:

@@ -25,6 +25,8 @@ class Gate {
   // True if `most` bytes now fit, false to let the allocation in regardless. Throws to refuse it,
   // which it does only if not even `least` fit.
   virtual bool admit(Bytes least, Bytes most) = 0;
+  // An allocation that it was asked about has failed.
+  virtual void withdraw(Bytes least) = 0;
 };
 
 struct Timer {

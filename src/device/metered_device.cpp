@@ -9,14 +9,21 @@ constexpr std::size_t kMaxHighs = 256;
 }  // namespace
 
 MeteredDevice::Claim::Claim(MeteredDevice& device, Bytes least, Bytes most)
-    : device_(device), bytes_(most) {
+    : device_(device), least_(least), bytes_(most) {
   // A loop, because another thread may take the room that the gate made.
   while (device.claimed_.fetch_add(most) + device.count_ > device.limit_ - most) {
     device.claimed_ -= most;
+    asked_gate_ = true;
     if (device.gate_.load()->admit(least, most)) continue;
     device.claimed_ += most;
     break;
   }
+}
+
+MeteredDevice::Claim::~Claim() {
+  if (bytes_ == 0) return;
+  device_.claimed_ -= bytes_;
+  if (asked_gate_) device_.gate_.load()->withdraw(least_);
 }
 
 void MeteredDevice::Claim::commit() {

@@ -21,16 +21,16 @@ class MeteredDevice : public Device {
     Claim(MeteredDevice& device, Bytes least, Bytes most);
     Claim(const Claim&) = delete;
     Claim& operator=(const Claim&) = delete;
-    ~Claim() {
-      if (bytes_ != 0) device_.claimed_ -= bytes_;
-    }
+    ~Claim();
 
     // The allocation has succeeded.
     void commit();
 
    private:
     MeteredDevice& device_;
-    Bytes bytes_;
+    Bytes least_;
+    Bytes bytes_;  // Claimed; 0 once committed.
+    bool asked_gate_ = false;
   };
 
   MeteredDevice(c10::Device id, Frees frees) : Device(id), frees_(frees) {}

@@ -18,6 +18,7 @@ namespace dtr::engine {
 struct Counters {
   std::int64_t evictions = 0;
   std::int64_t recomputed_ops = 0;
+  std::int64_t planned_steps = 0;  // That followed a plan to its end.
   Nanos base_cost = 0;
   Nanos recompute_cost = 0;
   Nanos search_time = 0;  // Wall-clock time spent choosing victims and planning.
@@ -92,6 +93,7 @@ class Engine {
   // Frees the value if it is dead and nothing needs it any more.
   void settle(Value& value);
   void add_search_time(Nanos time) { counters_.search_time += time; }
+  void count_planned_step() { ++counters_.planned_steps; }
   // A number that no Operator::visit holds yet, to mark the operators that one walk has seen.
   std::uint64_t new_visit() { return ++visits_; }
 

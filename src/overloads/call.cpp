@@ -16,11 +16,11 @@ using checkpoint_tensor::ConvolutionScope;
 using checkpoint_tensor::KernelScope;
 using checkpoint_tensor::Lock;
 
-std::atomic<bool> evict_after_every_call = false;
+std::atomic<int> evict_after_every_call = 0;  // How many blocks have asked for it.
 
 }  // namespace
 
-void set_evict_after_every_call(bool on) { evict_after_every_call = on; }
+void set_evict_after_every_call(bool on) { evict_after_every_call += on ? 1 : -1; }
 
 void run_boxed_call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const auto kernel = [&] {
@@ -67,7 +67,7 @@ void Call::run() {
   }
   if (!lock) lock.emplace();
   finish();
-  if (evict_after_every_call) runtime_->evict_all();
+  if (evict_after_every_call > 0) runtime_->evict_all();
 }
 
 std::optional<c10::Device> Call::device_argument() const {

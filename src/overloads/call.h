@@ -58,6 +58,7 @@ class Call {
   void mark_as_from_gradients(c10::StorageImpl& storage);
   // Returns the bytes of all new results on the device.
   Bytes find_results(c10::SmallVectorImpl<NewResult>& adoptable);
+  checkpoint_tensor::ByteRange bytes_read(const Argument& argument) const;
   bool is_worth_recording(std::span<const NewResult> adoptable) const;
   void complete_record(std::span<const NewResult> adoptable, engine::CallInfo& info);
   std::vector<std::pair<engine::Value*, checkpoint_tensor::ByteRange>> hold_plain_inputs();
@@ -95,6 +96,7 @@ class Call {
 void run_boxed_call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 
 // For tests: makes every result be recomputed, by evicting all that can be after each operator.
+// Calls come in pairs, which may nest.
 void set_evict_after_every_call(bool on);
 
 }  // namespace dtr::overloads

@@ -45,6 +45,10 @@ Table make_table() {
       {"convolution", "_convolution", "cudnn_convolution", "miopen_convolution",
        "cudnn_convolution_transpose", "miopen_convolution_transpose", "convolution_backward",
        "cudnn_convolution_relu", "cudnn_convolution_add_relu"});
+  // What is often the first to read a batch, which may be a slice of a large array.
+  add(kReadsOnlyViews,
+      {"_to_copy", "clone", "cat", "stack", "embedding", "index", "index_select", "gather",
+       "native_layer_norm", "native_batch_norm", "native_dropout", "constant_pad_nd"});
   add(kRacesOnlyInRounding, {"cumsum", "cumprod", "scatter_add", "index_add", "bincount"});
   add(kRacesOnlyAmongValues, {"scatter", "index_put", "_index_put_impl"});
   return table;

@@ -35,6 +35,8 @@ enum Quirk : std::uint16_t {
   kRacesOnlyInRounding = 1 << 12,
   // or to which of several source values comes first.
   kRacesOnlyAmongValues = 1 << 13,
+  // Reads no byte outside its arguments' views, as pointwise operators and products do not.
+  kReadsOnlyViews = 1 << 14,
 };
 
 // The quirks of "namespace::name". An in-place operator has those of its functional form.

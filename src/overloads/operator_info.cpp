@@ -114,6 +114,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
       is_builtin(name.starts_with("aten::")),
       is_mutable(op.schema().is_mutable()),
       is_pointwise(is_builtin && op.hasTag(at::Tag::pointwise)),
+      reads_only_views(is_pointwise || arithmetic != Arithmetic::kLittle || has(kReadsOnlyViews)),
       argument_count(op.schema().arguments().size()),
       return_count(op.schema().returns().size()),
       trusted(is_builtin),

@@ -37,6 +37,8 @@ struct OperatorInfo {
   bool is_builtin;
   bool is_mutable;
   bool is_pointwise;
+  // Whether it is known to read no byte of a storage that lies outside its argument.
+  bool reads_only_views;
   std::size_t argument_count;
   std::size_t return_count;
   // Whether it returns a tensor that is none of its arguments.

@@ -30,6 +30,33 @@ at::Tensor copy_host_tensor(const Argument& argument) {
                 device::cpu().copy(argument.storage()->data(), bytes, 0)});
 }
 
+// Finds the tensors that a call is given more than once. A list may have thousands.
+class EarlierTensors {
+ public:
+  // The tensor's place among those added before, or kDistinct. Null is always distinct.
+  int find_or_add(const c10::TensorImpl* tensor) {
+    const int place = count_++;
+    if (tensor == nullptr) return TensorArgument::kDistinct;
+    for (int i = 0; i < std::min(place, kFew); ++i) {
+      if (first_[i] == tensor) return i;
+    }
+    if (place < kFew) {
+      first_[place] = tensor;
+      return TensorArgument::kDistinct;
+    }
+    if (!rest_) rest_.emplace();
+    const auto [found, is_new] = rest_->emplace(tensor, place);
+    return is_new ? TensorArgument::kDistinct : found->second;
+  }
+
+ private:
+  static constexpr int kFew = 8;
+
+  int count_ = 0;
+  std::array<const c10::TensorImpl*, kFew> first_{};
+  std::optional<ska::flat_hash_map<const c10::TensorImpl*, int>> rest_;
+};
+
 // Whether nothing else can reach the result or its memory, so that both can be replaced by ours.
 bool is_adoptable(const c10::TensorImpl& impl) {
   c10::StorageImpl& storage = *peek_storage(impl);
@@ -99,6 +126,7 @@ void Call::begin_record() {
         value.isTensor() && !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
     record_->arguments.push_back(is_argument ? c10::IValue(at::Tensor()) : value);
   }
+  EarlierTensors earlier;
   int last_list = -1;
   for (Argument& argument : tensors_) {
     c10::IValue& value = record_->arguments[argument.place.argument];
@@ -112,7 +140,8 @@ void Call::begin_record() {
                                     on_device ? at::Tensor() : copy_host_tensor(argument));
     }
     if (!on_device) continue;
-    record_->tensors.emplace_back(argument.impl(), argument.place);
+    record_->tensors.emplace_back(argument.impl(), argument.place).same_as =
+        earlier.find_or_add(argument.shape_only ? nullptr : &argument.impl());
 
     // A plain tensor that is about to be written is copied now, and once for all that share it.
     if (!argument.written || argument.input >= 0) continue;
@@ -159,6 +188,12 @@ Bytes Call::find_results(c10::SmallVectorImpl<NewResult>& adoptable) {
   return total;
 }
 
+// Some kernels, such as slice_scatter's, read all of an argument's storage.
+ByteRange Call::bytes_read(const Argument& argument) const {
+  return info_.reads_only_views ? ByteRange::viewed_by(argument.impl())
+                                : ByteRange{0, argument.storage_bytes()};
+}
+
 bool Call::is_worth_recording(std::span<const NewResult> adoptable) const {
   if (fell_back_) return false;
   Bytes gained = 0;
@@ -180,8 +215,9 @@ bool Call::is_worth_recording(std::span<const NewResult> adoptable) const {
       }
       gained += value->bytes;
     } else if (argument.input < 0 && !argument.shape_only &&
+               before.same_as == TensorArgument::kDistinct &&
                runtime_->held().is_exposed(argument.tensor())) {
-      copied += ByteRange::viewed_by(argument.impl()).size();
+      copied += bytes_read(argument).size();
     }
   }
   return gained > copied;
@@ -194,14 +230,16 @@ std::vector<std::pair<engine::Value*, ByteRange>> Call::hold_plain_inputs() {
   TensorArgument* recorded = record_->tensors.begin();
   for (Argument& argument : tensors_) {
     if (!argument.is_on(record_->device)) continue;
-    if (argument.input < 0 && !argument.shape_only) {
+    if (recorded->same_as != TensorArgument::kDistinct) {
+      argument.input = record_->tensors[recorded->same_as].input;
+    } else if (argument.input < 0 && !argument.shape_only) {
       const bool is_exposed = held.is_exposed(argument.tensor());
       engine::Value* value = is_exposed ? nullptr : held.find(argument.storage());
       if (value == nullptr) {
         value = &held.hold(argument.tensor(), /*shared=*/!is_exposed);
         new_externals_.push_back(value);
       }
-      if (is_exposed) exposed.emplace_back(value, ByteRange::viewed_by(argument.impl()));
+      if (is_exposed) exposed.emplace_back(value, bytes_read(argument));
       argument.input = static_cast<int>(inputs_.size() + externals_.size());
       externals_.push_back(value);
     }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import torch_dtr as dtr
 
@@ -53,8 +54,22 @@ def room_for(activations):
     return dtr.memory_allocated("cpu") + int(activations * ACTIVATION)
 
 
+def strides_of(tensor):
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+def bytes_of(tensor):
+    dense = tensor.detach().resolve_conj().resolve_neg()
+    return dense.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
 def assert_same_bits(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    # That takes -0.0 for 0.0, and one NaN for another, and ignores the layout.
+    for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if isinstance(ours, torch.Tensor) and ours.layout == torch.strided and ours.numel():
+            assert strides_of(ours) == strides_of(theirs)
+            assert torch.equal(bytes_of(ours), bytes_of(theirs))
 
 
 def assert_exact(program, activations=9, **options):

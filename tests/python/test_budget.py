@@ -345,3 +345,25 @@ def test_the_limit_holds_for_the_resident_memory_of_the_process():
         """,
         env={**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384"},
     )
+
+
+@pytest.mark.parametrize(("policy", "planned"), [("plan", 1), ("online", 0)])
+def test_steps_that_follow_a_plan_are_counted(policy, planned):
+    model, x = network(depth=30), batch()
+    limit, counts = room_for(9), []
+    for _ in range(5):
+        with budget(limit, policy=policy) as run:
+            loss_of(model(x)).backward()
+            model.zero_grad()
+        counts.append(run.stats.planned_steps)
+    assert counts[0] == 0
+    assert counts[-1] == planned
+    with budget(limit, policy=policy) as run:
+        loss_of(model[:20](x)).backward()
+    assert run.stats.planned_steps == 0
+
+
+def test_statistics_that_an_earlier_release_pickled_still_load():
+    stats = dtr.Stats.__new__(dtr.Stats)
+    stats.__setstate__(((100, 90, 3, 2, 0, 0, 0.5, 0.25, 0.125),))
+    assert (stats.limit_bytes, stats.search_seconds, stats.cache_flushes) == (100, 0.125, 0)

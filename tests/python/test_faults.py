@@ -18,6 +18,7 @@ from support import (
     loss_of,
     network,
     room_for,
+    run_python,
     run_script,
 )
 
@@ -203,3 +204,52 @@ def test_real_interrupts_at_any_moment():
         assert run.stats.recomputed_ops > 0 and not dtr.is_checkpoint(x.sin())
         """
     )
+
+
+def test_an_allocation_that_fails_neither_counts_nor_lifts_a_lenient_limit():
+    model, x = network(), batch()
+    with budget(room_for(9), strict=False) as run:
+        with pytest.warns(UserWarning, match="Going over"), pytest.raises(RuntimeError):
+            torch.empty(1 << 50).size()
+        loss_of(model(x)).backward()
+    assert run.stats.peak_bytes <= run.stats.limit_bytes
+    assert run.stats.recomputed_ops > 0
+
+
+def test_a_late_backward_pass_over_the_limit_names_a_real_request():
+    model, x = network(), batch()
+    with budget(room_for(9)):
+        early = model[:2](x)
+        loss = early.sum()
+        dtr.evict(early)
+    ballast = [batch() for _ in range(12)]
+    with pytest.raises(dtr.BudgetExceeded, match=r"needs [1-9]"):
+        loss.backward()
+    del ballast
+
+
+def test_an_inner_evict_everything_leaves_the_outer_one_on():
+    with testing.evict_everything(device="cpu"):
+        with testing.evict_everything(device="cpu"):
+            pass
+        assert dtr.is_evicted(torch.ones(8).sin())
+    with budget(None):
+        assert not dtr.is_evicted(batch().sin())
+
+
+def test_a_log_moves_away_from_a_full_disk(tmp_path):
+    with budget(None, log="/dev/full"):
+        with pytest.raises(OSError, match="/dev/full"):
+            dtr.new_log(tmp_path / "step.log")
+        batch().sin()
+    assert "aten::sin" in (tmp_path / "step.log").read_text()
+
+
+@pytest.mark.parametrize("ending", ["", "raise SystemExit(0)"])
+def test_the_launcher_fails_if_its_log_was_cut_short(tmp_path, ending):
+    script = tmp_path / "train.py"
+    script.write_text(f"import torch\ntorch.ones(5000).sin()\n{ending}")
+    done = run_python("-m", "torch_dtr", "--budget=1GiB", "--log=/dev/full", script, check=False)
+    assert done.returncode == 1
+    assert "cannot write the log /dev/full" in done.stderr
+    assert "Traceback" not in done.stderr

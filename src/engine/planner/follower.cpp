@@ -58,6 +58,7 @@ void Follower::advance(std::uint64_t hash) {
     begin_run();
     end_run();
   }
+  if (plan_->actions[next_].position.moment == step_->size() - 1) engine_->count_planned_step();
 }
 
 Value* Follower::victim() {

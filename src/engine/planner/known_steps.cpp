@@ -47,6 +47,7 @@ void set_limit(KnownStep& known, Bytes limit) {
   known.credit = 0;
   known.effort.reset();
   known.plan.reset();
+  known.has_overrun = false;
 }
 
 }  // namespace
@@ -82,9 +83,15 @@ void KnownSteps::learn(const Step& step, const Outcome& outcome) {
   if (!outcome.began_with_plan) known.online_cost = cost;
   const bool followed = known.plan && outcome.completed_plan == known.id;
   const Nanos overrun = followed ? cost - known.plan->cost : 0;
-  if (!known.effort || overrun > cost / kFreshPlanParts || !has_same_costs(known.step, step)) {
+  // A second overrun has a cause that no plan can see, such as a fragmented device.
+  const bool overran = overrun > cost / kFreshPlanParts;
+  const bool drifted = !has_same_costs(known.step, step);
+  if (!known.effort || drifted || (overran && !known.has_overrun)) {
     known.step = step;
     known.effort.reset();
+    known.has_overrun = !drifted && (known.has_overrun || overran);
+  } else if (overran && cost > known.online_cost) {
+    known.plan.reset();
   }
   if (known.effort == Effort::kQuick) {
     known.credit += cost / kFullPlanParts;

@@ -20,6 +20,7 @@ struct KnownStep {
   Nanos credit = 0;              // What the next attempt would have saved since the last.
   std::optional<Effort> effort;  // Of the last attempt, unless the step has drifted since.
   std::optional<Plan> plan;
+  bool has_overrun = false;  // A plan has cost more than it said, and was made again for that.
 };
 
 class KnownSteps {
