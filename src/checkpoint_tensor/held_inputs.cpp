@@ -207,6 +207,10 @@ const c10::DataPtr& HeldInputs::buffer(const engine::Value& value) {
 
 Bytes HeldInputs::bytes_of(const engine::Value& value) { return held(value).bytes; }
 
+const c10::Storage& HeldInputs::storage_of(const engine::Value& value) {
+  return held(value).storage;
+}
+
 Bytes HeldInputs::bytes_held_for_history(const engine::Value& value) {
   const Held& input = held(value);
   if (!input.storage) return input.copied_bytes;

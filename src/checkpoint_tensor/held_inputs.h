@@ -48,6 +48,8 @@ class HeldInputs {
   // The allocation that those bytes lie in.
   static const c10::DataPtr& buffer(const engine::Value& value);
   static Bytes bytes_of(const engine::Value& value);
+  // Null once the bytes are copied.
+  static const c10::Storage& storage_of(const engine::Value& value);
   // What would be freed if the value were gone.
   static Bytes bytes_held_for_history(const engine::Value& value);
   // Whether the tensor's memory can be written without any sign.

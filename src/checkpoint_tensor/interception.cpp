@@ -19,8 +19,8 @@ void stop_intercepting() {
   }
 }
 
-KernelScope::KernelScope(bool trusted)
-    : outer_(std::exchange(innermost, this)), trusted_(trusted) {}
+KernelScope::KernelScope(bool trusted, bool recorded)
+    : outer_(std::exchange(innermost, this)), trusted_(trusted), recorded_(recorded) {}
 
 KernelScope::~KernelScope() { innermost = outer_; }
 
@@ -29,6 +29,8 @@ bool KernelScope::active() { return innermost != nullptr || at::in_parallel_regi
 bool KernelScope::declares_writes() {
   return (innermost != nullptr && innermost->trusted_) || at::in_parallel_region();
 }
+
+bool KernelScope::is_recorded() { return innermost != nullptr && innermost->recorded_; }
 
 void KernelScope::note_shortage(std::exception_ptr error, Shortage kind) {
   if (innermost == nullptr || innermost->shortage_ == Shortage::kRefusal) return;

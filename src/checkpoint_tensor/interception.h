@@ -27,7 +27,8 @@ inline bool is_intercepting() {
 class KernelScope {
  public:
   // A kernel that is not `trusted` may write tensors that its schema does not mention.
-  explicit KernelScope(bool trusted = true);
+  // The results of one that is `recorded` will be evictable.
+  explicit KernelScope(bool trusted = true, bool recorded = false);
   KernelScope(const KernelScope&) = delete;
   KernelScope& operator=(const KernelScope&) = delete;
   ~KernelScope();
@@ -35,6 +36,7 @@ class KernelScope {
   // Whether this thread is in such a kernel, or may be one of its workers.
   static bool active();
   static bool declares_writes();
+  static bool is_recorded();
 
   // Some kernels catch a failed allocation and compute other bits; on the CPU they also switch
   // oneDNN off for good. So the scope notes the error, and `run` sees to the rest.
@@ -57,6 +59,7 @@ class KernelScope {
   c10::impl::ExcludeDispatchKeyGuard exclude_{kDispatchKey};
   KernelScope* outer_;
   bool trusted_;
+  bool recorded_;
   Shortage shortage_ = Shortage::kNone;
   std::exception_ptr error_;
   bool had_onednn_ = false;

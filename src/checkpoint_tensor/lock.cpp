@@ -32,19 +32,22 @@ thread_local Owner owner;
 
 std::atomic<void (*)(const std::function<void()>&)> blocking_hook = nullptr;
 
+// Its holder may need the GIL. The mutex is not kept while the GIL is taken back, which never
+// returns to a daemon thread once the interpreter exits.
+void lock_without_gil(std::mutex& mutex) {
+  while (!mutex.try_lock()) {
+    block_on([&] { const std::scoped_lock wait(mutex); });
+  }
+}
+
 void set_lent(bool lent) {
-  const std::scoped_lock guard(shared().loan_mutex);
+  lock_without_gil(shared().loan_mutex);
+  const std::scoped_lock guard(std::adopt_lock, shared().loan_mutex);
   shared().lent = lent;
   owner.lending = lent;
 }
 
-void acquire() {
-  // The mutex is not kept while the GIL is taken back, which never returns to a daemon thread once
-  // the interpreter exits.
-  while (!shared().mutex.try_lock()) {
-    block_on([] { const std::scoped_lock wait(shared().mutex); });
-  }
-}
+void acquire() { lock_without_gil(shared().mutex); }
 
 void release() {
   Shared& state = shared();
@@ -103,7 +106,7 @@ EvictionLock::EvictionLock() {
   Shared& state = shared();
   // Polls, because the owner may lend the lock and then wait for this thread.
   while (owner.depth == 0) {
-    state.loan_mutex.lock();
+    lock_without_gil(state.loan_mutex);
     if (state.lent) return;
     state.loan_mutex.unlock();
     if (state.mutex.try_lock()) {
@@ -131,7 +134,7 @@ void set_blocking_hook(void (*hook)(const std::function<void()>&)) { blocking_ho
 
 void lock_before_fork() {
   if (owner.depth++ == 0) acquire();
-  shared().loan_mutex.lock();
+  lock_without_gil(shared().loan_mutex);
 }
 
 void unlock_after_fork() {

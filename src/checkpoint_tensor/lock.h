@@ -4,7 +4,8 @@
 // across replays. That leaves three ways to deadlock, and this file closes each:
 //  - A kernel under the lock may allocate from its worker threads, which must then evict. So the
 //    owner lends the lock while a kernel runs, and any thread may borrow it to evict.
-//  - The owner may need the GIL, as merely dropping a tensor can. So nobody waits for the lock with
+//  - The owner or a borrower may need the GIL, as merely dropping a tensor can. So nobody waits for
+//  the lock with
 //    the GIL held.
 //  - Dropping a storage can run Python finalizers that come back here in the middle of a change to
 //    the engine. So such work is put off until the outermost lock ends.

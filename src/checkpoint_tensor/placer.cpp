@@ -1,8 +1,11 @@
 #include "checkpoint_tensor/placer.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "checkpoint_tensor/convolutions.h"
 #include "checkpoint_tensor/interception.h"
 #include "checkpoint_tensor/lock.h"
+#include "checkpoint_tensor/slot.h"
 
 namespace dtr::checkpoint_tensor {
 namespace {
@@ -33,10 +36,41 @@ Bytes Placer::room_for_workspace(Bytes cached) {
   return std::max<Bytes>(most - device_.bytes_in_use() + movable_bytes() / 2, 0);
 }
 
+void Placer::pack_low(engine::Value& value) {
+  if (!card_.is_gathered() || !engine_.can_move(value) ||
+      Slot::of(value).stream != device_.current_stream()) {
+    return;
+  }
+  engine_.lock(value);
+  const auto unlock = c10::make_scope_exit([&] { engine_.unlock(value); });
+  pack_low(Slot::of(value).buffer(), value.bytes);
+}
+
+void Placer::pack_low(c10::DataPtr& buffer, Bytes bytes) {
+  if (!card_.is_gathered() || bytes <= kLargestSmallBlock || !card_.may_last(bytes) ||
+      device_.is_capturing())
+    return;
+  const Bytes most = device_.cache().block_bytes(bytes);
+  if (!engine_.make_room(most)) return;
+  try {
+    device::MeteredDevice::Claim claim(device_, bytes, most);
+    c10::DataPtr block = take_lowest(bytes);
+    claim.commit();
+    if (!block) return;
+    device_.copy_into(block, buffer.get(), bytes, 0);
+    buffer = std::move(block);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Another thread has taken the room. The block does no harm where it is, for now.
+  }
+}
+
 c10::DataPtr Placer::find_block(Bytes bytes) {
   if (!device_.cache().shows_blocks()) return allocate_or_evict(bytes);
   c10::DataPtr block;
-  if (bytes > kLargestSmallBlock && card_.expects_lasting_blocks()) block = take_lowest(bytes);
+  card_.note_request(bytes);
+  if (card_.is_crowded() && bytes > kLargestSmallBlock && !KernelScope::is_recorded()) {
+    block = take_lowest(bytes);
+  }
   if (!block && card_.belongs_at_an_edge(bytes)) block = take_at_edge(bytes);
   if (!block) block = device_.take_cached(bytes);
   if (!block) block = take_without_growing(bytes);
@@ -83,20 +117,25 @@ c10::DataPtr Placer::take_without_growing(Bytes bytes) {
   if (card_.limit() == engine::kNoLimit || device_.is_capturing()) return {};
   const Bytes ceiling = device_.ceiling();
   const Bytes grown = device_.reserved_bytes() + device_.cache().segment_bytes(bytes);
-  if (grown <= (bytes <= kLargestSmallBlock ? ceiling : card_.cache_target(ceiling))) return {};
+  const Bytes target = card_.cache_target(ceiling);
+  // What gathering has left of the card is for small blocks and other streams.
+  const bool has_its_share = card_.serves_from_gathered(bytes) && grown > target / 4 * 3;
+  const bool is_guest = card_.is_gathered() && !card_.serves_from_gathered(bytes);
+  const bool may_use_all = bytes <= kLargestSmallBlock || is_guest;
+  if (!has_its_share && grown <= (may_use_all ? ceiling : target)) return {};
   const Bytes unmovable = device_.bytes_in_use() - movable_bytes();
   if (unmovable > ceiling) return {};
 
   card_.note_miss(ceiling, unmovable);
   // A little more than the target is better than an eviction.
-  const Bytes target = card_.cache_target(ceiling);
-  const bool can_grow = grown <= std::min(Card::usable(ceiling), target + target / 32);
+  const bool can_grow =
+      !has_its_share && grown <= std::min(Card::usable(ceiling), target + target / 32);
   if (c10::DataPtr block = take_cheapest(bytes, can_grow ? Means::kMove : Means::kMoveOrEvict)) {
     return block;
   }
-  if (grown > ceiling && !clear_segments(grown - Card::usable(ceiling), bytes)) {
-    clear_segments(grown - ceiling, bytes);
-  }
+  if (grown <= ceiling) return {};
+  card_.note_flush_for(bytes);
+  if (!clear_segments(grown - Card::usable(ceiling), bytes)) clear_segments(grown - ceiling, bytes);
   return {};
 }
 

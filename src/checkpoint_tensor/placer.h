@@ -15,6 +15,12 @@ class Placer final : public device::Supplier {
   c10::DataPtr supply(Bytes bytes) override;
   Bytes room_for_workspace(Bytes cached) override;
 
+  // A last chance to move a block that is about to become fixed: that of a resident value which is
+  // leaving the engine, or of a new result on the current stream whose address nobody has seen.
+  // REQUIRES: the lock is held.
+  void pack_low(engine::Value& value);
+  void pack_low(c10::DataPtr& buffer, Bytes bytes);
+
   Card& card() { return card_; }
 
  private:

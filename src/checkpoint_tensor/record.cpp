@@ -26,8 +26,8 @@ void run_kernel(const Record& record, torch::jit::Stack& stack) {
   std::optional<ConvolutionScope> convolution;
   if (record.engine_key != 0)
     convolution.emplace(record.engine_key, ConvolutionScope::Run::kReplay);
-  KernelScope().run([&] { record.op.redispatchBoxed(record.keys, &stack); },
-                    KernelScope::Shortage::kNone);
+  KernelScope(/*trusted=*/true, /*recorded=*/true)
+      .run([&] { record.op.redispatchBoxed(record.keys, &stack); }, KernelScope::Shortage::kNone);
 }
 
 }  // namespace

@@ -16,11 +16,13 @@ namespace dtr::checkpoint_tensor {
 // See Note [Convolution engines]. Threads choose alike until one times the engines or lacks memory.
 void Replayer::check_same_engine(const Record& record, std::string_view name) const {
   if (record.thread == 0 || record.thread == this_thread_number()) return;
-  TORCH_CHECK(!record.is_tuned && !runtime_.accelerator()->has_shown_a_failure(),
-              "torch_dtr cannot recompute a result of ", name,
-              " on another thread than the one that computed it, where cuDNN may choose another "
-              "engine, with other rounding. Call backward() on the thread of the forward pass, or "
-              "set torch.backends.cudnn.benchmark = False, or pass replay_nondeterministic=True.");
+  TORCH_CHECK(
+      !record.is_tuned && !runtime_.accelerator()->has_shown_a_failure(),
+      "torch_dtr cannot recompute a result of ", name,
+      " on another thread than the one that computed it, where cuDNN may choose another "
+      "engine, with other rounding. Call backward() on the thread of the forward pass, with no "
+      "set_multithreading_enabled block ending in between; or "
+      "set torch.backends.cudnn.benchmark = False, or pass replay_nondeterministic=True.");
 }
 
 Bytes Replayer::bytes_in_use() { return runtime_.device().bytes_in_use(); }

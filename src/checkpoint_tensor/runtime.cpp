@@ -85,7 +85,6 @@ void Runtime::close(Scope& scope) {
   device_.sweep(true);
   untracked_.report();
   const std::unique_ptr<logger::LogWriter> log = std::move(scope.log);
-  if (placer_) placer_->card().end_step();
   scopes_.close(scope);
   first_later_node_ = next_node_number();
   apply_scopes();
@@ -182,7 +181,6 @@ void Runtime::enter(const Phase& phase) {
     limiter_.set_late_backward(late);
   } else if (!backward && phase.extends_graph && had_backward_) {
     trim_history(HistoryTrimmer::Moment::kAfterStep);
-    if (placer_) placer_->card().end_step();
     begin_step();
   } else {
     trim_history(HistoryTrimmer::Moment::kBeforeCall);

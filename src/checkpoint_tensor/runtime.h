@@ -64,8 +64,9 @@ class Runtime {
   bool is_after_backward() const { return had_backward_ && backward_task_ < 0; }
 
   device::Device& device() { return device_; }
-  // Null on the CPU and the meta device.
+  // Both are null on the CPU and the meta device.
   device::Accelerator* accelerator() { return accelerator_; }
+  Placer* placer() { return placer_.get(); }
   engine::Engine& engine() { return engine_; }
   HeldInputs& held() { return held_; }
   Scopes& scopes() { return scopes_; }
@@ -78,6 +79,7 @@ class Runtime {
  private:
   explicit Runtime(device::Device& device);
 
+  void prepare_to_leave(engine::Value& value);
   void protect(std::span<c10::StorageImpl* const> storages);
   void keep_all(const std::vector<engine::Value*>& values);
   void trim_history(HistoryTrimmer::Moment moment);

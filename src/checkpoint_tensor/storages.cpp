@@ -19,15 +19,20 @@ void Runtime::on_storage_released(CheckpointStorage& storage) {
   });
 }
 
+// Makes the value resident, in a place where it may stay.
+void Runtime::prepare_to_leave(engine::Value& value) {
+  untracked_.report();
+  if (value.resident && !placer_) return;
+  const auto resume = c10::make_scope_exit([&] { untracked_.skip(); });
+  engine_.restore(value);
+  if (placer_) placer_->pack_low(value);
+}
+
 void Runtime::keep(CheckpointStorage& storage) {
   engine::Value* value = storage.value;
   if (value == nullptr) return;
   const Bytes bytes = value->bytes;
-  const bool replays = !value->resident;
-  untracked_.report();
-  const auto resume = c10::make_scope_exit([&] {
-    if (replays) untracked_.skip();
-  });
+  prepare_to_leave(*value);
   engine_.keep(*value);
   untracked_.note_tracked(-bytes);
   storage.value = nullptr;
@@ -39,11 +44,7 @@ void Runtime::hand_over(CheckpointStorage& storage) {
   engine::Value* value = storage.value;
   if (value == nullptr) return;
   const Bytes bytes = value->bytes;
-  untracked_.report();
-  if (!value->resident) {
-    const auto resume = c10::make_scope_exit([&] { untracked_.skip(); });
-    engine_.restore(*value);
-  }
+  prepare_to_leave(*value);
   device_.await_own_uses(Slot::of(*value).buffer().get(), /*writes=*/true);
   storage.value = nullptr;
   Slot::of(*value).detach();
@@ -68,6 +69,8 @@ std::int64_t Runtime::evict_all() {
 void Runtime::keep_all(const std::vector<engine::Value*>& values) {
   // Releases are put off while we hold the lock, so the values outlive this loop.
   for (engine::Value* value : values) {
+    // First, as our own reference to the storage would forbid moving it.
+    if (placer_ && Slot::of(*value).lock_storage()) prepare_to_leave(*value);
     if (const auto storage = Slot::of(*value).lock_storage()) keep(*storage);
   }
 }

@@ -83,6 +83,10 @@ class Engine {
   // Makes the value resident without reporting an event. The next allocation may evict it.
   void restore(Value& value);
 
+  // Keeps a resident value so until unlock, as a call does for its inputs.
+  void lock(Value& value);
+  void unlock(Value& value);
+
   // These only inform the policy and the observer.
   void note_untracked(std::span<const Bytes> peaks, Bytes level);
   void note_backward();
@@ -126,8 +130,6 @@ class Engine {
   void emit(Event::Kind kind, ValueId value = 0, Bytes bytes = 0);
 
   // residency.cpp: locks, eviction, and what is wanted back.
-  void lock(Value& value);
-  void unlock(Value& value);
   void set_resident(Value& value, bool resident);
   void update_pool(Value& value);
   void free(Value& value);

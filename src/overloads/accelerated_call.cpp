@@ -44,6 +44,15 @@ std::uint64_t Call::engine_key() const {
   return c10::hash_combine(hash_of(info_.weight), shape) | 1;
 }
 
+// These were placed as if they would be movable; see Note [A full card].
+void Call::pack_low(std::span<const NewResult> unadopted) {
+  for (const NewResult& result : unadopted) {
+    c10::StorageImpl& storage = *checkpoint_tensor::peek_storage(*result.impl);
+    runtime_->placer()->pack_low(storage._mutable_data_ptr_no_checks(),
+                                 static_cast<Bytes>(storage.nbytes()));
+  }
+}
+
 void Call::note_graph_writes() {
   device::Device& device = runtime_->device();
   for (const Argument& argument : tensors_) {

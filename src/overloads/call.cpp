@@ -231,7 +231,7 @@ void Call::run_kernel() {
   if (!capturing_) timer_ = device.start_timer(known_);
   // A custom operator may have meant to catch a refusal.
   using Shortage = KernelScope::Shortage;
-  fell_back_ = KernelScope(info_.trusted)
+  fell_back_ = KernelScope(info_.trusted, record_ != nullptr)
                    .run([&] { results_ = kernel_(); },
                         info_.is_builtin ? Shortage::kOfDevice : Shortage::kRefusal);
 }
@@ -272,6 +272,7 @@ void Call::finish() {
   } else {
     runtime_->engine().end_call(inputs_, {}, info, {}, nullptr);
     hand_over_written();
+    if (stream_ && !adoptable.empty()) pack_low(adoptable);
   }
   settle();
 }

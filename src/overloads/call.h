@@ -55,6 +55,7 @@ class Call {
   void finish();
   void abandon();
   void note_graph_writes();
+  void pack_low(std::span<const NewResult> unadopted);
   void mark_as_from_gradients(c10::StorageImpl& storage);
   // Returns the bytes of all new results on the device.
   Bytes find_results(c10::SmallVectorImpl<NewResult>& adoptable);

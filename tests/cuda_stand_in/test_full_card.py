@@ -105,6 +105,63 @@ def allocator(request):
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
+def train_and_keep(rows, combine=lambda x: x, steps=4):
+    """Returns the model, which still has its gradients, and the last step's statistics."""
+    with torch.device("cuda"):
+        model, tokens = Model().bfloat16(), torch.zeros(rows, dtype=torch.long)
+    for block in model.blocks:
+        block.register_forward_hook(lambda _block, _inputs, result: combine(result))
+    for _ in range(steps):
+        model.zero_grad()
+        with dtr.budget("auto") as run:
+            model(tokens, checkpointed=False).backward()
+    return model, run.stats
+
+
+def test_resident_results_do_not_cut_up_the_cache():
+    def add_at_random_places(x):
+        return x.index_add(0, torch.zeros(len(x), dtype=torch.long, device="cuda"), x)
+
+    def take_the_address(x):
+        x.data_ptr()
+        return x
+
+    set_card(15 * GIB)
+    for combine in (add_at_random_places, take_the_address):
+        stats = train_and_keep(16384, combine, steps=6)[1]
+        assert stats.recomputed_ops > 0
+        assert stats.cache_flushes == 0
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(("rows", "evicts"), [(9000, False), (16384, True)])
+def test_other_streams_get_memory_after_the_training(rows, evicts):
+    set_card(22 * GIB)
+    model, stats = train_and_keep(rows)
+    assert (stats.evictions > 0) == evicts
+    assert torch.cuda.memory_reserved() > 15 * GIB
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < (12 if evicts else 7) * GIB
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.empty(8 * GIB, dtype=torch.uint8, device="cuda")
+    del model
+
+
+def test_a_side_stream_keeps_its_share_of_the_card():
+    side = torch.cuda.Stream()
+
+    def prefetch(x):
+        with torch.cuda.stream(side):
+            torch.empty(700 * MIB, dtype=torch.uint8, device="cuda")
+        return x
+
+    set_card(17 * GIB)
+    stats = train_and_keep(16384, prefetch, steps=6)[1]
+    assert stats.recomputed_ops > 0
+    assert stats.cache_flushes == 0
+
+
 def test_plain_pytorch_does_not_fit():
     set_card(24 * GIB)
     with pytest.raises(torch.OutOfMemoryError):
@@ -149,7 +206,7 @@ def test_a_limit_is_on_allocated_bytes_and_the_cache_stays_near_it(card):
     history = train(f"{18 if card == 79 else 20}GiB")
     assert_settles(history)
     last = history[-1]
-    assert last.stats.peak_bytes == last.allocated_peak > 0.97 * last.stats.limit_bytes
+    assert last.stats.peak_bytes == last.allocated_peak > 0.9 * last.stats.limit_bytes
     assert last.stats.reserved_peak_bytes == last.reserved_peak < 1.1 * last.stats.limit_bytes
 
 

@@ -16,7 +16,7 @@ import torch_dtr as dtr
 MIB, GIB = 1 << 20, 1 << 30
 
 TRAIN_AT_HALF = """
-import torch, torch_dtr as dtr
+import time, torch, torch_dtr as dtr
 layers = (m for _ in range(12) for m in (torch.nn.Linear(1500, 1500), torch.nn.GELU()))
 model, x = torch.nn.Sequential(*layers).cuda(), torch.empty(20000, 1500, device="cuda")
 for _ in range(3):
@@ -25,6 +25,7 @@ for _ in range(3):
         model(x).sum().backward()
     assert run.stats.recomputed_ops > 0
     assert torch.cuda.max_memory_allocated() <= run.stats.limit_bytes
+time.sleep(0.2)  # PyTorch aborts if its autograd thread wants the GIL while Python exits.
 """
 
 
@@ -129,3 +130,35 @@ def test_shapes_that_never_repeat_are_not_timed():
         results = [x[:size].atan() for size in range(3000, 3100)]
         assert all(map(dtr.is_checkpoint, results))
     assert count("event_records") == events
+
+
+def test_threads_that_need_the_gil_to_allocate_do_not_deadlock():
+    """With memory history on, the allocator takes the GIL, which other threads hold."""
+    source = """
+import threading, torch, torch_dtr as dtr, cuda_stand_in
+cuda_stand_in.set_card(3 << 30)
+torch.cuda.memory._record_memory_history(max_entries=100)
+layers = (m for _ in range(24) for m in (torch.nn.Linear(1024, 1024), torch.nn.GELU()))
+model, x = torch.nn.Sequential(*layers).cuda(), torch.empty(20000, 1024, device="cuda")
+done = threading.Event()
+
+def allocate(make):
+    while not done.is_set():
+        make()
+
+makers = [
+    lambda: torch.UntypedStorage(90 << 20, device="cuda"),
+    lambda: torch.empty(130 << 20, dtype=torch.uint8, device="cuda"),
+]
+for make in makers:
+    threading.Thread(target=allocate, args=[make], daemon=True).start()
+sys.setswitchinterval(1e-5)
+for _ in range(5):
+    with dtr.budget("auto") as run:
+        model(x).sum().backward()
+    assert run.stats.recomputed_ops > 0
+done.set()
+os._exit(0)
+"""
+    done = run_with("import os, sys" + source)
+    assert done.returncode == 0, done.stderr

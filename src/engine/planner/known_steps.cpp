@@ -90,8 +90,6 @@ void KnownSteps::learn(const Step& step, const Outcome& outcome) {
     known.step = step;
     known.effort.reset();
     known.has_overrun = !drifted && (known.has_overrun || overran);
-  } else if (overran && cost > known.online_cost) {
-    known.plan.reset();
   }
   if (known.effort == Effort::kQuick) {
     known.credit += cost / kFullPlanParts;
