@@ -4,13 +4,13 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 
 import torch
 
 import torch_dtr as dtr
-from benchmarks.measure import UNREACHED_LIMIT
+from benchmarks.measure import UNREACHED_LIMIT, Method
+from benchmarks.measure import plain as no_budget
 from benchmarks.report import Report
 
 _ROUNDS = 41
@@ -60,7 +60,7 @@ def _new_shapes(device: torch.device) -> Work:
 
 def measure(device_name: str, report: Report) -> None:
     device = torch.device(device_name)
-    cases = [
+    cases: list[tuple[str, Callable[[torch.device], Work], float]] = [
         ("tanh of 4 KiB", _pointwise, 1.5),
         ("layers, 128 KiB weights", partial(_layers, 256), 1.5),
         ("layers, 32 MiB weights", partial(_layers, 4096), 1.5),
@@ -68,10 +68,11 @@ def measure(device_name: str, report: Report) -> None:
     ]
     for name, make_work, target in cases:
         work = make_work(device)
-        budget = partial(dtr.budget, UNREACHED_LIMIT, device=device)
-        plain, ours = [], []
+        budget: Method = partial(dtr.budget, UNREACHED_LIMIT, device=device)
+        plain: list[float] = []
+        ours: list[float] = []
         for _ in range(_ROUNDS):
-            for scope, times in [(nullcontext, plain), (budget, ours)]:
+            for scope, times in [(no_budget, plain), (budget, ours)]:
                 torch.accelerator.synchronize()
                 with scope():
                     start = time.perf_counter()

@@ -5,7 +5,7 @@ with torch_dtr.budget("8GiB") as run:
 print(run.stats)
 """
 
-from . import _announce
+from . import _announce, _exit
 from ._budget import (
     Run,
     annotate_log,
@@ -20,6 +20,7 @@ from ._native import BudgetExceeded, Stats, cmake_prefix_path
 from ._tensors import allow_replay, checkpoint, decheckpoint, evict, is_checkpoint, is_evicted, pin
 
 _announce.install()
+_exit.install()
 
 __all__ = [
     "BudgetExceeded",

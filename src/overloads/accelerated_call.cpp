@@ -7,12 +7,12 @@
 namespace dtr::overloads {
 
 // See Note [Work that the program does not know of].
-void Call::await_replays() {
-  const bool one_stream = !runtime_->accelerator()->has_own_uses_beside(*stream_);
+void Call::await_replays(const c10::Stream& stream) {
+  const bool one_stream = !runtime_->accelerator()->has_own_uses_beside(stream);
   for (const Argument& argument : tensors_) {
     c10::StorageImpl* storage = argument.storage();
     if (storage == nullptr || argument.shape_only) continue;
-    if (one_stream && storage->device() == stream_->device()) continue;
+    if (one_stream && storage->device() == stream.device()) continue;
     if (Runtime* owner = Runtime::find_active(storage->device())) {
       owner->device().await_own_uses(storage->_mutable_data_ptr_no_checks().get(),
                                      argument.written);

@@ -130,7 +130,7 @@ void Call::prepare() {
     // No plan knows the signature 0, so none replays anything during capture.
     engine.begin_call(inputs_, capturing_ ? 0 : signature_);
     try {
-      if (stream_) await_replays();
+      if (stream_) await_replays(*stream_);
     } catch (...) {
       engine.abandon_call(inputs_);
       throw;

@@ -39,7 +39,7 @@ class Call {
   void prepare_unwatched_writes();
   void prepare_writes();
   void gather_inputs();
-  void await_replays();
+  void await_replays(const c10::Stream& stream);
   bool can_record() const;
   bool follows_from_gradients() const;
   void mark_writes_as_from_gradients();

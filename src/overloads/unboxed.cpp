@@ -120,7 +120,7 @@ std::string describe_signature(const OperatorInfo& info) {
       const bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
       text += argument.real_type()->str() + (written ? "!," : ",");
     }
-    text += ";";
+    text += ';';
   }
   return text;
 }

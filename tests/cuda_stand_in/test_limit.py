@@ -16,7 +16,7 @@ import torch_dtr as dtr
 MIB, GIB = 1 << 20, 1 << 30
 
 TRAIN_AT_HALF = """
-import time, torch, torch_dtr as dtr
+import torch, torch_dtr as dtr
 layers = (m for _ in range(12) for m in (torch.nn.Linear(1500, 1500), torch.nn.GELU()))
 model, x = torch.nn.Sequential(*layers).cuda(), torch.empty(20000, 1500, device="cuda")
 for _ in range(3):
@@ -25,7 +25,6 @@ for _ in range(3):
         model(x).sum().backward()
     assert run.stats.recomputed_ops > 0
     assert torch.cuda.max_memory_allocated() <= run.stats.limit_bytes
-time.sleep(0.2)  # PyTorch aborts if its autograd thread wants the GIL while Python exits.
 """
 
 

@@ -49,13 +49,14 @@ TEST_CASE("the lowest window is the first of the smallest segment, whatever it h
 }
 
 TEST_CASE("a large request goes to the end of a stretch that is away from a large input") {
-  const auto beside_input = layout("x8 m2 f10 m3 m5");
-  CHECK(range(find_edge(beside_input, 8)->window) == "20-28");
-  CHECK(find_edge(beside_input, 8)->is_upper);
-  const auto beside_gradients = layout("x1 m2 f10 m3 m5");
-  CHECK(range(find_edge(beside_gradients, 8)->window) == "1-13");
-  CHECK_FALSE(find_edge(beside_gradients, 8)->is_upper);
-  CHECK(range(find_edge(layout("f30 x1 f9"), 8)->window) == "31-40");
+  const auto edge_in = [](const std::string& text) {
+    const auto segments = layout(text);
+    const auto edge = find_edge(segments, 8);
+    return edge ? range(edge->window) + (edge->is_upper ? " upper" : " lower") : "none";
+  };
+  CHECK(edge_in("x8 m2 f10 m3 m5") == "20-28 upper");
+  CHECK(edge_in("x1 m2 f10 m3 m5") == "1-13 lower");
+  CHECK(edge_in("f30 x1 f9") == "31-40 lower");
 }
 
 TEST_CASE("the emptiest segments are cleared for a flush, and none that has a fixed block") {
