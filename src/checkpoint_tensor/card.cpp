@@ -118,8 +118,9 @@ void Card::begin_backward() {
     if (!value->external) continue;
     weight_sizes_.insert(HeldInputs::bytes_of(*value));
     const c10::Storage& storage = HeldInputs::storage_of(*value);
-    if (storage && held++ % kOneWeightIn == 0)
+    if (storage && held++ % kOneWeightIn == 0) {
       some_weights_.push_back(storage.getWeakStorageImpl());
+    }
   }
 }
 
@@ -142,7 +143,7 @@ void Card::review_last_step() {
   become_crowded(ceiling);
 }
 
-// Batches and other inputs are among the samples too, but every step brings new ones of those.
+// Batches are among the samples too, and are gone after every step: so all must be.
 bool Card::has_lost_its_model() const {
   return !some_weights_.empty() &&
          std::ranges::all_of(some_weights_, [](const auto& weight) { return weight.expired(); });
@@ -173,7 +174,7 @@ void Card::gather_segments(bool flush) {
     device_.empty_cache();
     owed += owed / 4 + shortfall_of_others_ - bytes_of_other_pools();
   }
-  // The segment is taken by allocating it, so that too must keep to the limit.
+  // Segments are taken by allocating them, so that too must keep to the limit.
   const Bytes room = std::min(cache_target(device_.ceiling()) - device_.reserved_bytes() - owed,
                               limit() - device_.bytes_in_use());
   if (room < cache_target(steady_ceiling_) / (flush ? kCardParts : 4)) return;

@@ -40,12 +40,12 @@ void Limiter::follow_card() {
 }
 
 // The margin that is left for holes is a wish, and no reason to refuse anything.
-bool Limiter::drop_margin() {
+void Limiter::drop_margin_for(Bytes request) {
   const Bytes limit = scopes_.governing()->settings.limit;
-  if (engine_.limit() >= limit) return false;
-  card_->give_up_margin();
+  if (engine_.limit() >= limit) return;
+  // A request that fails even so teaches nothing about later steps.
+  if (device_.bytes_in_use() <= limit - request) card_->give_up_margin();
   set_limit(limit);
-  return true;
 }
 
 void Limiter::set_limit(Bytes limit) {
@@ -89,7 +89,7 @@ void Limiter::reserve(Bytes needed, Bytes wanted) {
   under_pressure_ = true;
   device_.sweep(true);
   if (engine_.make_room(wanted)) return;
-  drop_margin();
+  drop_margin_for(needed);
   if (device_.bytes_in_use() <= engine_.limit() - needed) return;
   if (is_strict()) refuse(describe_shortage(needed));
   const Bytes in_use = device_.bytes_in_use();

@@ -43,7 +43,7 @@ class Limiter final : private device::Gate {
   bool admit(Bytes least, Bytes most) override;
   void withdraw(Bytes least) override;
   bool is_strict() const;
-  bool drop_margin();
+  void drop_margin_for(Bytes request);
   void set_limit(Bytes limit);
   void raise_limit(Bytes limit, const std::string& reason);
   [[noreturn]] void refuse(const std::string& reason);

@@ -48,8 +48,9 @@ void Placer::pack_low(engine::Value& value) {
 
 void Placer::pack_low(c10::DataPtr& buffer, Bytes bytes) {
   if (!card_.is_gathered() || bytes <= kLargestSmallBlock || !card_.may_last(bytes) ||
-      device_.is_capturing())
+      device_.is_capturing()) {
     return;
+  }
   const Bytes most = device_.cache().block_bytes(bytes);
   if (!engine_.make_room(most)) return;
   try {
