@@ -349,18 +349,17 @@ def test_the_limit_holds_for_the_resident_memory_of_the_process():
 
 @pytest.mark.parametrize(("policy", "planned"), [("plan", 1), ("online", 0)])
 def test_steps_that_follow_a_plan_are_counted(policy, planned):
-    model, x = network(depth=30), batch()
-    limit, counts = room_for(9), []
-    for _ in range(5):
-        with budget(limit, policy=policy) as run:
-            loss_of(model(x)).backward()
+    # The meta device's costs are fixed, so whether a plan pays does not depend on timing.
+    model, x = network(depth=30).to("meta"), batch().to("meta")
+    limit, counts = dtr.memory_allocated("meta") + 12 * x.nbytes, []
+    for layers in (model, model, model, model, model[:20]):
+        with dtr.budget(limit, device="meta", policy=policy) as run:
+            loss_of(layers(x)).backward()
             model.zero_grad()
+        assert run.stats.recomputed_ops > 0
         counts.append(run.stats.planned_steps)
-    assert counts[0] == 0
-    assert counts[-1] == planned
-    with budget(limit, policy=policy) as run:
-        loss_of(model[:20](x)).backward()
-    assert run.stats.planned_steps == 0
+    assert counts[0] == counts[-1] == 0  # Never seen before.
+    assert counts[-2] == planned
 
 
 def test_statistics_that_an_earlier_release_pickled_still_load():
