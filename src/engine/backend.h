@@ -23,9 +23,15 @@ class Backend {
   // Everything that counts against the limit, tracked by the engine or not.
   virtual Bytes bytes_in_use() = 0;
 
-  // Runs `op` again, calling Engine::make_room before it allocates. Its inputs are resident.
-  // If it throws, no output is filled and stolen buffers are freed.
-  virtual void replay(const Operator& op, std::span<const ReplayOutput> outputs) = 0;
+  // Runs `op` again, calling Engine::make_room before it allocates, and fills the outputs that are
+  // not resident by then. Its inputs are resident. Anyone may use the engine meanwhile; see
+  // Note [Replays in flight]. Returns false, to be called again, if that has spoiled the run.
+  // Then, or if it throws, no output is filled. Stolen buffers are gone in every case.
+  virtual bool replay(const Operator& op, std::span<const ReplayOutput> outputs) = 0;
+
+  // A replay needs the old contents of a live value that is being overwritten. The driver must call
+  // Engine::hand_over for it at once.
+  virtual void surrender(Value& /*value*/) {}
 
   // The last word before a live value is evicted. The engine pins a value that is refused.
   virtual bool may_evict(const Value& /*value*/) { return true; }

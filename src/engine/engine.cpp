@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/contract.h"
+
 namespace dtr::engine {
 
 Engine::Engine(Backend& backend, std::unique_ptr<Policy> policy) : backend_(backend) {
@@ -16,7 +18,9 @@ Engine::~Engine() {
 }
 
 void Engine::set_policy(std::unique_ptr<Policy> policy) {
-  policy_ = std::move(policy);
+  ++changes_;
+  retired_policies_.push_back(std::exchange(policy_, std::move(policy)));
+  if (agendas_.empty()) retired_policies_.clear();
   policy_->attach(*this);
   for (Value* value : values_) settle(*value);
 }
@@ -35,8 +39,13 @@ void Engine::set_observer(Observer* observer) {
 }
 
 void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature) {
-  if (replay_stack_.empty() && policy_->reads_trace()) policy_->prepare(signature);
+  if (agendas_.empty() && policy_->reads_trace()) run_policys_replays(inputs, signature);
   lock_and_restore(inputs);
+}
+
+void Engine::begin_overwrite(Value& value) {
+  DTR_REQUIRE(value.live && value.locks > 0 && value.resident);
+  value.being_overwritten = true;
 }
 
 void Engine::abandon_call(std::span<Value* const> inputs) {
@@ -47,15 +56,16 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
                       const CallInfo& info, std::span<NewValue> results,
                       std::unique_ptr<Payload> payload) {
   counters_.base_cost += info.cost;
+  const bool traced = is_traced();
   event_.inputs.clear();
   for (Value* input : inputs) {
     input->last_use = now();
     // Another thread may have taken it out of the trace while the call ran.
-    if (input->live && !input->external) event_.inputs.push_back(input->id);
+    if (traced && input->live && !input->external) event_.inputs.push_back(input->id);
   }
   if (!results.empty()) add_operator(inputs, externals, info, results, std::move(payload));
   abandon_call(inputs);
-  if (!is_traced()) return;
+  if (!traced) return;
   event_.call = info;
   event_.results.clear();
   for (const NewValue& result : results) {
@@ -82,6 +92,7 @@ void Engine::add_operator(std::span<Value* const> inputs, std::span<Value* const
   for (NewValue& result : results) {
     if (result.overwrites >= 0) {
       Value& old = *inputs[result.overwrites];
+      DTR_REQUIRE(old.live && old.producer != nullptr);
       mark_dead(old);
       set_resident(old, false);
     }
@@ -111,6 +122,7 @@ Value& Engine::add_external(std::unique_ptr<Payload> payload) {
 }
 
 void Engine::release(Value& value) {
+  DTR_REQUIRE(value.live);
   const ValueId id = value.id;
   const bool traced = !value.external;
   mark_dead(value);
@@ -131,6 +143,8 @@ void Engine::pin(Value& value) {
 
 void Engine::keep(Value& value) {
   restore(value);
+  DTR_REQUIRE(value.live && !value.external);
+  value.being_overwritten = false;
   untracked_bytes_ += value.bytes;
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
   resident_bytes_ -= value.bytes;
@@ -144,6 +158,7 @@ void Engine::keep(Value& value) {
 
 void Engine::hand_over(Value& value) {
   restore(value);
+  DTR_REQUIRE(value.live && value.producer != nullptr);
   untracked_bytes_ += value.bytes;
   const ValueId id = value.id;
   mark_dead(value);
@@ -190,6 +205,7 @@ void Engine::mark_dead(Value& value) {
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
   value.live = false;
   value.pinned = false;
+  value.being_overwritten = false;
   update_pool(value);
   update_wanted(value);
 }
@@ -204,7 +220,7 @@ void Engine::detach_from_producer(Value& value) {
 }
 
 void Engine::collect(Value& value) {
-  if (value.live || value.locks > 0 || !value.consumers.empty()) return;
+  if (value.live || value.locks > 0 || value.waiting_calls > 0 || !value.consumers.empty()) return;
   if (value.resident && !value.external) free(value);
   policy_->on_destroyed(value);
   free_slots_.push_back(value.slot);
@@ -240,6 +256,7 @@ void Engine::drain_garbage() {
 }
 
 void Engine::emit(Event::Kind kind, ValueId value, Bytes bytes) {
+  ++changes_;
   event_.kind = kind;
   event_.value = value;
   event_.bytes = bytes;

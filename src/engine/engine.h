@@ -1,8 +1,10 @@
 // Dynamic Tensor Rematerialization (Kirisame et al., ICLR 2021), free of any tensor library.
 // A driver reports what the program does, and the engine evicts and recomputes through a Backend.
-// Not thread-safe. Nothing in it recurses, however long the history.
+// Only one thread may be in it at a time, not counting those inside Backend::replay. Nothing in it
+// recurses, however long the history.
 #pragma once
 
+#include <list>
 #include <memory>
 #include <span>
 #include <vector>
@@ -39,7 +41,7 @@ class Engine {
   ~Engine();
 
   void set_limit(Bytes limit) { limit_ = limit; }
-  // May be called between any two calls, with values alive.
+  // May be called at any time, with values alive.
   void set_policy(std::unique_ptr<Policy> policy);
   // A new observer first hears of each live value as a constant. Null removes it.
   void set_observer(Observer* observer);
@@ -53,6 +55,9 @@ class Engine {
                 const CallInfo& info, std::span<NewValue> results,
                 std::unique_ptr<Payload> payload);
   void abandon_call(std::span<Value* const> inputs);
+  // Says that an open call's kernel is about to write this input. That holds until the value is
+  // overwritten by end_call, handed over or kept. REQUIRES: it is live, locked and resident.
+  void begin_overwrite(Value& value);
 
   // Evicts until `bytes` more fit under the limit. False if nothing is left to evict before that.
   [[nodiscard]] bool make_room(Bytes bytes);
@@ -74,6 +79,7 @@ class Engine {
   void pin(Value& value);
   // Makes the value resident, then external: its history is dropped, and the driver holds the
   // buffer for as long as the value exists. It stays live until it is released.
+  // REQUIRES for both: the value is live, and resident already if other threads use the engine.
   void keep(Value& value);
   // Makes the value resident, gives its buffer to the driver to change, and releases it. The old
   // contents stay recomputable. REQUIRES: value.producer.
@@ -93,7 +99,9 @@ class Engine {
   void note_step();
 
   // For policies. Replays `op` now if an output that is live or that the policy keeps is missing.
-  void rerun(Operator& op);
+  // False if anything else happened meanwhile. The policy may even have been replaced then, and
+  // must return without a look at the values that it remembers.
+  [[nodiscard]] bool rerun(Operator& op);
   // Frees the value if it is dead and nothing needs it any more.
   void settle(Value& value);
   void add_search_time(Nanos time) { counters_.search_time += time; }
@@ -104,6 +112,8 @@ class Engine {
   // If not, a CallInfo needs only its name and cost.
   bool is_traced() const { return observer_ != nullptr || policy_->reads_trace(); }
   Bytes limit() const { return limit_; }
+  // All values and operators made from now on have at least this id.
+  std::uint64_t next_id() const { return next_id_; }
   // The sum of the costs of all runs and replays so far.
   Nanos now() const { return counters_.base_cost + counters_.recompute_cost; }
   const Counters& counters() const { return counters_; }
@@ -141,17 +151,22 @@ class Engine {
     Operator* op;
     bool locked;  // Whether its inputs are locked. Until then they are pending.
   };
+  using Agenda = std::vector<Replay>;  // The replays of one restore, with the next at the back.
+  void run_policys_replays(std::span<Value* const> inputs, std::uint64_t signature);
   void lock_and_restore(std::span<Value* const> values);
-  void push_replay(Operator& op);
-  void schedule_ancestors(std::size_t first);
-  void run_replays(std::size_t base);
-  void pop_replay();
+  void push_replay(Agenda& agenda, Operator& op);
+  void schedule_ancestors(Agenda& agenda, std::size_t first);
+  void run_replays(std::list<Agenda>::iterator agenda);
+  void advance(Agenda& agenda);
+  void give_up_buffer(Value& value);
+  void pop_replay(Agenda& agenda);
   bool is_missed(const Value* value) const;
-  void replay(Operator& op);
+  bool replay(Operator& op);
   void expose_pending();
 
   Backend& backend_;
   std::unique_ptr<Policy> policy_;
+  std::vector<std::unique_ptr<Policy>> retired_policies_;  // A replay may yet return to them.
   Observer* observer_ = nullptr;
   Bytes limit_ = kNoLimit;
   Counters counters_;
@@ -164,8 +179,10 @@ class Engine {
   std::vector<Value*> pool_;
   std::vector<std::uint32_t> free_slots_;
   std::vector<Value*> changed_;  // Scratch for update_wanted.
-  std::vector<Replay> replay_stack_;
-  bool pending_exposed_ = false;  // Whether pending values are evictable too.
+  std::list<Agenda> agendas_;
+  std::size_t scheduled_replays_ = 0;  // On all agendas.
+  std::uint64_t changes_ = 0;          // Counts events and changes of policy.
+  bool pending_exposed_ = false;       // Whether pending values are evictable too.
   std::uint64_t visits_ = 0;
   std::vector<Operator*> garbage_;
   Arena<Value> value_arena_;

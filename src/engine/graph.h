@@ -1,7 +1,7 @@
 // The history that makes recomputation possible. Only the engine changes it.
 //
-// A value exists while it is live, locked or read by an operator. An operator exists while one of
-// its results does.
+// A value exists while it is live, in use by a call or read by an operator. An operator exists
+// while one of its results does.
 #pragma once
 
 #include <cstddef>
@@ -34,11 +34,14 @@ struct Value {
   ShortVector<Use, 2> consumers;
   Nanos last_use = 0;
   int locks = 0;
-  int pending = 0;  // Reads by replays that are scheduled and have not begun.
-  int demand = 0;   // Reads by operators that have a wanted output.
+  int pending = 0;        // Reads by replays that are scheduled and have not begun.
+  int demand = 0;         // Reads by operators that have a wanted output.
+  int waiting_calls = 0;  // Calls that will lock it once the policy's replays have run.
   bool resident = false;
   bool live = false;  // The program still holds it.
   bool pinned = false;
+  // A running kernel writes its buffer, so no replay may read it; see Note [Replays in flight].
+  bool being_overwritten = false;
   // A constant of no bytes that stands for memory which the driver holds, such as a weight. Traces
   // omit it, so no decision may depend on it.
   bool external = false;

@@ -6,10 +6,23 @@
 // nothing. Until a replay's turn comes its inputs are only pending: they are evicted when nothing
 // else is left. A replay that finds an input gone locks all of them and schedules the ancestors
 // again, so every restore ends.
+//
+// Note [Replays in flight]
+// A driver lets go of its lock while a replayed kernel runs, so other threads may use the engine,
+// and so may the kernel. None of them ever waits for that replay, which might be waiting for them:
+//
+//     y = f(x)    # Evicted. Thread A is recomputing it.
+//     y.sum()     # Thread B runs f too. The first to finish fills y, and the other drops its
+//     result.
+//
+// Each restore has an agenda of its own, and a replay's inputs and outputs are locked while it is
+// in flight. If a replay needs a value whose buffer some kernel is overwriting, the value gives
+// that buffer up and is recomputed. At worst that costs a second run of an operator.
 #include <algorithm>
 #include <array>
 #include <utility>
 
+#include "engine/contract.h"
 #include "engine/engine.h"
 
 namespace dtr::engine {
@@ -29,32 +42,50 @@ void Engine::lock_and_restore(std::span<Value* const> values) {
   }
   if (complete) return;
 
-  // A replayed custom operator can read another evicted tensor, so this may be re-entered.
-  const std::size_t base = replay_stack_.size();
+  const auto agenda = agendas_.emplace(agendas_.end());
   new_visit();
   for (Value* value : values) {
-    if (!value->resident) push_replay(*value->producer);
+    if (!value->resident) push_replay(*agenda, *value->producer);
   }
-  schedule_ancestors(base);
+  schedule_ancestors(*agenda, 0);
   try {
-    run_replays(base);
+    run_replays(agenda);
   } catch (...) {
     abandon_call(values);
     throw;
   }
 }
 
-void Engine::rerun(Operator& op) {
-  const std::size_t base = replay_stack_.size();
-  new_visit();
-  push_replay(op);
-  run_replays(base);
+// The inputs are not locked yet, as a plan may evict them. But they must not vanish.
+void Engine::run_policys_replays(std::span<Value* const> inputs, std::uint64_t signature) {
+  for (Value* input : inputs) ++input->waiting_calls;
+  try {
+    policy_->prepare(signature);
+  } catch (...) {
+    for (Value* input : inputs) {
+      --input->waiting_calls;
+      collect(*input);
+    }
+    drain_garbage();
+    throw;
+  }
+  for (Value* input : inputs) --input->waiting_calls;
 }
 
-void Engine::push_replay(Operator& op) {
+bool Engine::rerun(Operator& op) {
+  const std::uint64_t changes = changes_;
+  const auto agenda = agendas_.emplace(agendas_.end());
+  new_visit();
+  push_replay(*agenda, op);
+  run_replays(agenda);
+  return changes_ == changes;
+}
+
+void Engine::push_replay(Agenda& agenda, Operator& op) {
   if (op.visit == visits_) return;
   op.visit = visits_;
-  replay_stack_.push_back({&op, false});
+  agenda.push_back({&op, false});
+  ++scheduled_replays_;
   ++op.pending_replays;
   for (const Operator::Input& input : op.inputs) {
     ++input.value->pending;
@@ -63,57 +94,71 @@ void Engine::push_replay(Operator& op) {
 }
 
 // Adds all that the replays from `first` up need, and puts the earliest on top.
-void Engine::schedule_ancestors(std::size_t first) {
-  for (std::size_t i = first; i < replay_stack_.size(); ++i) {
-    for (const Operator::Input& input : replay_stack_[i].op->inputs) {
-      if (!input.value->resident) push_replay(*input.value->producer);
+void Engine::schedule_ancestors(Agenda& agenda, std::size_t first) {
+  for (std::size_t i = first; i < agenda.size(); ++i) {
+    for (const Operator::Input& input : agenda[i].op->inputs) {
+      if (!input.value->resident) push_replay(agenda, *input.value->producer);
     }
   }
-  std::ranges::sort(std::span(replay_stack_).subspan(first), std::greater<>(),
+  std::ranges::sort(std::span(agenda).subspan(first), std::greater<>(),
                     [](const Replay& replay) { return replay.op->id; });
 }
 
-void Engine::run_replays(std::size_t base) {
+void Engine::run_replays(std::list<Agenda>::iterator agenda) {
   try {
-    while (replay_stack_.size() > base) {
-      Operator& op = *replay_stack_.back().op;
-      if (std::ranges::none_of(op.outputs, [&](auto& output) { return is_missed(output.value); })) {
-        pop_replay();
-        continue;
-      }
-      if (!std::exchange(replay_stack_.back().locked, true)) {
-        for (const Operator::Input& input : op.inputs) {
-          lock(*input.value);
-          --input.value->pending;
-        }
-      }
-      const std::size_t top = replay_stack_.size();
-      new_visit();
-      for (const Operator::Input& input : op.inputs) {
-        if (!input.value->resident) push_replay(*input.value->producer);
-      }
-      if (replay_stack_.size() > top) {
-        schedule_ancestors(top);
-      } else {
-        replay(op);
-        pop_replay();
-      }
-    }
+    while (!agenda->empty()) advance(*agenda);
   } catch (...) {
-    while (replay_stack_.size() > base) pop_replay();
+    while (!agenda->empty()) pop_replay(*agenda);
+    agendas_.erase(agenda);
     throw;
+  }
+  agendas_.erase(agenda);
+}
+
+// Runs the next replay, or drops it if it is not needed any more, or schedules what it lacks.
+void Engine::advance(Agenda& agenda) {
+  Operator& op = *agenda.back().op;
+  if (std::ranges::none_of(op.outputs, [&](auto& output) { return is_missed(output.value); })) {
+    return pop_replay(agenda);
+  }
+  if (!std::exchange(agenda.back().locked, true)) {
+    for (const Operator::Input& input : op.inputs) {
+      lock(*input.value);
+      --input.value->pending;
+    }
+  }
+  for (const Operator::Input& input : op.inputs) {
+    if (input.value->being_overwritten) give_up_buffer(*input.value);
+  }
+  const std::size_t top = agenda.size();
+  new_visit();
+  for (const Operator::Input& input : op.inputs) {
+    if (!input.value->resident) push_replay(agenda, *input.value->producer);
+  }
+  if (agenda.size() > top) {
+    schedule_ancestors(agenda, top);
+  } else if (replay(op)) {
+    pop_replay(agenda);
   }
 }
 
-void Engine::pop_replay() {
-  const auto [op, locked] = replay_stack_.back();
-  replay_stack_.pop_back();
+// Leaves the buffer to the kernel that is overwriting it.
+void Engine::give_up_buffer(Value& value) {
+  if (value.live) backend_.surrender(value);
+  DTR_REQUIRE(!value.live);
+  value.being_overwritten = false;
+  set_resident(value, false);
+}
+
+void Engine::pop_replay(Agenda& agenda) {
+  const auto [op, locked] = agenda.back();
+  agenda.pop_back();
   for (const Operator::Input& input : op->inputs) {
     --(locked ? input.value->locks : input.value->pending);
     settle(*input.value);
     update_pool(*input.value);
   }
-  if (replay_stack_.empty()) pending_exposed_ = false;
+  if (--scheduled_replays_ == 0) pending_exposed_ = false;
   --op->pending_replays;
   collect(*op);
   drain_garbage();
@@ -124,20 +169,23 @@ bool Engine::is_missed(const Value* value) const {
          (value->wanted || value->pending > 0 || value->locks > 0 || policy_->keeps(*value));
 }
 
-void Engine::replay(Operator& op) {
+bool Engine::replay(Operator& op) {
   std::vector<ReplayOutput> outputs(op.outputs.size());
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     const Operator::Output& output = op.outputs[i];
     if (is_missed(output.value)) outputs[i].value = output.value;
     if (output.overwrites >= 0) {
-      const Value& old = *op.inputs[output.overwrites].value;
+      Value& old = *op.inputs[output.overwrites].value;
       outputs[i].steals =
           old.locks == 1 && old.pending == 0 && old.producer != nullptr && !policy_->keeps(old);
+      old.being_overwritten = outputs[i].steals;
     }
   }
   const auto forget_stolen = [&] {
     for (std::size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i].steals) set_resident(*op.inputs[op.outputs[i].overwrites].value, false);
+      if (!outputs[i].steals) continue;
+      Value& old = *op.inputs[op.outputs[i].overwrites].value;
+      if (old.being_overwritten) give_up_buffer(old);
     }
   };
   // The program may release an output while the kernel runs.
@@ -149,8 +197,9 @@ void Engine::replay(Operator& op) {
       if (output.value != nullptr) unlock(*output.value);
     }
   };
+  bool filled = false;
   try {
-    backend_.replay(op, outputs);
+    filled = backend_.replay(op, outputs);
   } catch (...) {
     forget_stolen();
     unlock_outputs();
@@ -161,18 +210,21 @@ void Engine::replay(Operator& op) {
   counters_.recompute_cost += op.cost;
   for (const Operator::Input& input : op.inputs) input.value->last_use = now();
   for (const ReplayOutput& output : outputs) {
-    if (output.value == nullptr) continue;
+    if (output.value == nullptr || !filled) continue;
     output.value->last_use = now();
     set_resident(*output.value, true);
   }
   forget_stolen();
   unlock_outputs();
+  return filled;
 }
 
 void Engine::expose_pending() {
-  if (replay_stack_.empty() || std::exchange(pending_exposed_, true)) return;
-  for (const Replay& replay : replay_stack_) {
-    for (const Operator::Input& input : replay.op->inputs) update_pool(*input.value);
+  if (scheduled_replays_ == 0 || std::exchange(pending_exposed_, true)) return;
+  for (const Agenda& agenda : agendas_) {
+    for (const Replay& replay : agenda) {
+      for (const Operator::Input& input : replay.op->inputs) update_pool(*input.value);
+    }
   }
 }
 

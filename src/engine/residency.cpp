@@ -1,6 +1,7 @@
 // The part of Engine that decides which values hold memory.
 #include <chrono>
 
+#include "engine/contract.h"
 #include "engine/engine.h"
 
 namespace dtr::engine {
@@ -19,6 +20,7 @@ bool Engine::evict_one() {
     if (pool_.empty()) return false;
     const auto start = std::chrono::steady_clock::now();
     Value& victim = policy_->choose_victim();
+    DTR_REQUIRE(victim.pool_index != Value::kNowhere);
     counters_.search_time +=
         std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
     if (try_evict(victim)) return true;
@@ -56,6 +58,7 @@ void Engine::lock(Value& value) {
 }
 
 void Engine::unlock(Value& value) {
+  DTR_REQUIRE(value.locks > 0);
   --value.locks;
   settle(value);
   update_pool(value);

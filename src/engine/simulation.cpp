@@ -51,7 +51,7 @@ class Simulation final : Backend {
  private:
   Bytes bytes_in_use() override { return engine_.resident_bytes() + untracked_; }
 
-  void replay(const Operator& op, std::span<const ReplayOutput> outputs) override {
+  bool replay(const Operator& op, std::span<const ReplayOutput> outputs) override {
     const CallInfo& call = static_cast<const Recorded&>(*op.payload).call;
     running_ = op.name;
     Bytes copies = call.replay_scratch;
@@ -70,12 +70,13 @@ class Simulation final : Backend {
       thrashed_cost_ = op.cost;
       stop(SimulationResult::Status::kThrashed, peak);
     }
-    if (options_.probe == nullptr) return;
+    if (options_.probe == nullptr) return true;
     options_.probe->on_run(op.name, op.cost, peak, true);
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].steals) report(*op.inputs[op.outputs[i].overwrites].value, -1);
       if (outputs[i].value != nullptr) report(*outputs[i].value, 1);
     }
+    return true;
   }
 
   void free(Value& value) override { report(value, -1); }

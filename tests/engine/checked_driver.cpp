@@ -87,28 +87,21 @@ void CheckedDriver::hand_over(Value& value) {
   engine_.hand_over(value);
 }
 
-void CheckedDriver::replay(const Operator& op, std::span<const ReplayOutput> outputs) {
-  const auto take_stolen = [&] {
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i].steals) free(*op.inputs[op.outputs[i].overwrites].value);
-    }
-  };
-  Bytes fresh = 0;
-  for (std::size_t i = 0; i < outputs.size(); ++i)
-    fresh += outputs[i].steals ? 0 : op.outputs[i].bytes;
-  try {
-    if (during_replay) during_replay();
-    allocate(fresh);
-  } catch (...) {
-    take_stolen();
-    throw;
-  }
+bool CheckedDriver::replay(const Operator& op, std::span<const ReplayOutput> outputs) {
   std::uint64_t state = static_cast<const Kernel&>(*op.payload).seed;
   for (const Operator::Input& input : op.inputs) state = mix(state, checked_contents(*input.value));
-  take_stolen();
+  Bytes fresh = 0;
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i].value != nullptr) buffer_of(*outputs[i].value).contents = mix(state, i);
+    if (outputs[i].steals) free(*op.inputs[op.outputs[i].overwrites].value);
+    fresh += outputs[i].steals ? 0 : op.outputs[i].bytes;
   }
+  if (during_replay) during_replay();
+  allocate(fresh);
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    Value* value = outputs[i].value;
+    if (value != nullptr && !value->resident) buffer_of(*value).contents = mix(state, i);
+  }
+  return true;
 }
 
 void CheckedDriver::free(Value& value) {

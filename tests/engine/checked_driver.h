@@ -46,8 +46,9 @@ class CheckedDriver final : Backend {
 
  private:
   Bytes bytes_in_use() override { return engine_.resident_bytes(); }
-  void replay(const Operator& op, std::span<const ReplayOutput> outputs) override;
+  bool replay(const Operator& op, std::span<const ReplayOutput> outputs) override;
   bool may_evict(const Value& value) override { return !allows_eviction || allows_eviction(value); }
+  void surrender(Value& value) override { hand_over(value); }
   void free(Value& value) override;
   void allocate(Bytes bytes);
 

@@ -44,9 +44,8 @@ void Follower::prepare(std::uint64_t signature) {
       if (value != nullptr && value->producer != nullptr) op = value->producer;
     }
     begin_run();
-    if (op != nullptr) engine_->rerun(*op);
-    // A call from within the replay ends the plan.
-    if (following()) end_run();
+    if (op != nullptr && !engine_->rerun(*op)) return;
+    end_run();
   }
 }
 
