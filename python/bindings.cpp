@@ -26,6 +26,12 @@ void block_without_gil(const std::function<void()>& wait) {
   wait();
 }
 
+std::uint64_t current_task() {
+  // Without the GIL this is C++ code, or one of our functions that asks for no task.
+  if (Py_IsInitialized() == 0 || PyGILState_Check() == 0) return 0;
+  return py::module_::import("torch_dtr._openers").attr("current_task")().cast<std::uint64_t>();
+}
+
 // Local, so it comes before torch's translator, which makes a RuntimeError of every standard error.
 void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
   try {
@@ -105,6 +111,10 @@ void bind_budgets(py::module_& module) {
       .def("close", &dtr::Budget::close, without_gil)
       .def("stats", &dtr::Budget::stats);
 
+  py::class_<dtr::Paused>(module, "Paused").def(py::init<>()).def("close", &dtr::Paused::close);
+
+  module.def("on_update_begins", &dtr::internal::on_update_begins);
+  module.def("on_update_ends", &dtr::internal::on_update_ends);
   module.def("validate", [](Text limit, const Options& options) {
     to_limit(limit);
     dtr::internal::validate(options);
@@ -130,7 +140,8 @@ void bind_tensors(py::module_& module) {
   module.def("evict_all", &dtr::evict_all);
   module.def("allow_replay", &dtr::allow_replay);
   module.def("before_resize", &dtr::internal::before_resize);
-  module.def("note_lent", &dtr::internal::note_lent);
+  module.def("note_exposed", &dtr::internal::note_exposed);
+  module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);
   module.def("describe_operator", &dtr::internal::describe_operator);
   module.def("history_size", &dtr::internal::history_size);
@@ -145,7 +156,7 @@ PYBIND11_MODULE(_C, module) {
       py::module_::import("torch").attr("OutOfMemoryError").ptr(), nullptr);
   if (budget_exceeded_type == nullptr) throw py::error_already_set();
   module.attr("BudgetExceeded") = py::handle(budget_exceeded_type);
-  dtr::internal::set_interpreter_hooks({make_refusal, block_without_gil});
+  dtr::internal::set_interpreter_hooks({make_refusal, block_without_gil, current_task});
   py::register_local_exception_translator(translate);
   bind_budgets(module);
   bind_tensors(module);

@@ -1,5 +1,8 @@
 # The runtime: all that needs torch.
-file(GLOB sources CONFIGURE_DEPENDS api/*.cpp checkpoint_tensor/*.cpp device/*.cpp overloads/*.cpp)
+file(GLOB hot_sources CONFIGURE_DEPENDS
+     checkpoint_tensor/*.cpp locking/*.cpp overloads/*.cpp replay/*.cpp runtime/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS api/*.cpp cost/*.cpp device/*.cpp hooks/*.cpp)
+list(APPEND sources ${hot_sources})
 add_library(dtr SHARED ${sources})
 add_library(dtr::dtr ALIAS dtr)
 target_include_directories(dtr PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
@@ -7,10 +10,10 @@ target_link_libraries(dtr PUBLIC dtr::torch PRIVATE dtr_logger dtr_warnings ${CM
 target_link_options(dtr PRIVATE $<$<NOT:$<BOOL:${DTR_SANITIZE}>>:LINKER:--no-undefined>)
 target_compile_options(dtr PRIVATE -fno-plt)
 # Two units, one for each of two cores. An operator's path lies within the first.
-file(GLOB hot_sources checkpoint_tensor/*.cpp overloads/*.cpp)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP rest)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP operators)
-set_source_files_properties(overloads/unboxed.cpp PROPERTIES UNITY_GROUP rest)
+set_source_files_properties(overloads/unboxed.cpp runtime/card.cpp runtime/compactor.cpp
+                            runtime/placer.cpp PROPERTIES UNITY_GROUP rest)
 set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_CUDA_INCLUDE_DIRS)
   # In no unit: beside this, other code would inline methods that call the CUDA runtime.

@@ -12,6 +12,7 @@
 #include <dtr/export.h>
 #include <dtr/stats.h>
 
+#include <atomic>
 #include <concepts>
 #include <memory>
 #include <optional>
@@ -20,7 +21,7 @@
 
 namespace dtr {
 
-namespace checkpoint_tensor {
+namespace runtime {
 struct Scope;
 }
 
@@ -71,7 +72,23 @@ class DTR_API Budget {
   Stats stats() const;
 
  private:
-  std::shared_ptr<checkpoint_tensor::Scope> scope_;
+  std::shared_ptr<runtime::Scope> scope_;
+};
+
+// While one exists, the results of the thread that made it are plain tensors, with no history.
+// Their memory still counts, and other tensors are still evicted to make room for it.
+class DTR_API Paused {
+ public:
+  Paused();
+  Paused(const Paused&) = delete;
+  Paused& operator=(const Paused&) = delete;
+  ~Paused() { close(); }
+
+  // Ends the pause early.
+  void close();
+
+ private:
+  std::shared_ptr<std::atomic<int>> pauses_;
 };
 
 // A budget without a guard. It replaces the one that the last call made.

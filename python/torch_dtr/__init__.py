@@ -5,13 +5,14 @@ with torch_dtr.budget("8GiB") as run:
 print(run.stats)
 """
 
-from . import _announce, _exit
+from . import _hooks
 from ._budget import (
     Run,
     annotate_log,
     budget,
     memory_allocated,
     new_log,
+    paused,
     set_memory_budget,
     unset_memory_budget,
 )
@@ -19,8 +20,7 @@ from ._build_info import VERSION as __version__  # noqa: N811
 from ._native import BudgetExceeded, Stats, cmake_prefix_path
 from ._tensors import allow_replay, checkpoint, decheckpoint, evict, is_checkpoint, is_evicted, pin
 
-_announce.install()
-_exit.install()
+_hooks.install()
 
 __all__ = [
     "BudgetExceeded",
@@ -38,6 +38,7 @@ __all__ = [
     "is_evicted",
     "memory_allocated",
     "new_log",
+    "paused",
     "pin",
     "set_memory_budget",
     "unset_memory_budget",

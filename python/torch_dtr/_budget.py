@@ -1,13 +1,12 @@
 """Budgets and their logs."""
 
 import contextlib
-import inspect
-import threading
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
 from ._native import _C, Stats
+from ._openers import OpenBlocks, refuse_lazy
 from ._options import Device, Limit, LogPath, to_device, to_log_path, to_options
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -72,8 +71,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
             "replay_nondeterministic": replay_nondeterministic,
         }
         self._arguments()  # Mistakes show where they are made.
-        # A decorated function may call itself, and may run on several threads.
-        self._open: list[tuple[int, _C.Budget]] = []
+        self._open = OpenBlocks[_C.Budget]()
         self._last: Run | None = None
 
     @property
@@ -86,24 +84,15 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         return to_options(self._limit, **self._options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open": [], "_last": None}
+        return {**vars(self), "_open": OpenBlocks(), "_last": None}
 
     def __call__(self, function: _Function) -> _Function:
-        lazy = (
-            inspect.isgeneratorfunction,
-            inspect.iscoroutinefunction,
-            inspect.isasyncgenfunction,
-        )
-        if any(is_lazy(function) for is_lazy in lazy):
-            raise TypeError(
-                "a generator or coroutine runs after its call has returned, and so would miss the "
-                "budget; use `with torch_dtr.budget(...)` inside it"
-            )
+        refuse_lazy(function, "budget(...)")
         return super().__call__(function)
 
     def __enter__(self) -> Run:
         native = _C.Budget(*self._arguments())
-        self._open.append((threading.get_ident(), native))
+        self._open.push(native)
         self._last = run = Run(native)
         return run
 
@@ -113,10 +102,31 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        own = [entry for entry in self._open if entry[0] == threading.get_ident()]
-        entry = (own or self._open)[-1]  # A generator may be finished by another thread.
-        self._open.remove(entry)
-        entry[1].close()
+        self._open.pop().close()
+
+
+class paused(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_grad)
+    """A block whose results are plain tensors, with no history. A context manager and a decorator.
+
+    Their memory still counts, and older tensors are still evicted to make room for it. It concerns
+    the thread that enters it, and does nothing outside a budget.
+    """
+
+    def __init__(self) -> None:
+        self._open = OpenBlocks[_C.Paused]()
+
+    def __reduce__(self) -> tuple[type["paused"], tuple[()]]:
+        return paused, ()
+
+    def __call__(self, function: _Function) -> _Function:
+        refuse_lazy(function, "paused()")
+        return super().__call__(function)
+
+    def __enter__(self) -> None:
+        self._open.push(_C.Paused())
+
+    def __exit__(self, *_: object) -> None:
+        self._open.pop().close()
 
 
 def set_memory_budget(limit: Limit, **options: Any) -> Run:

@@ -5,19 +5,22 @@
 #include <unordered_set>
 
 #include "api/internal.h"
-#include "checkpoint_tensor/interception.h"
-#include "checkpoint_tensor/lock.h"
-#include "checkpoint_tensor/runtime.h"
 #include "engine/sizes.h"
-#include "overloads/registration.h"
+#include "hooks/allocators.h"
+#include "hooks/operators.h"
+#include "locking/lock.h"
+#include "runtime/autograd_clock.h"
+#include "runtime/interception.h"
+#include "runtime/runtime.h"
 
 namespace dtr {
 namespace {
 
-using checkpoint_tensor::Lock;
-using checkpoint_tensor::Runtime;
-using checkpoint_tensor::Scope;
-using checkpoint_tensor::Settings;
+using locking::Lock;
+using runtime::Opener;
+using runtime::Runtime;
+using runtime::Scope;
+using runtime::Settings;
 
 // Guarded by the runtime's lock, and never destroyed.
 struct Budgets {
@@ -33,22 +36,34 @@ Budgets& budgets() {
   return *state;
 }
 
-Scope* innermost_of_this_thread() {
-  for (const auto& scope : std::views::reverse(budgets().open)) {
-    if (scope->thread == std::this_thread::get_id()) return scope.get();
+// REQUIRES: the lock is not held.
+Opener this_opener() { return {.task = internal::current_task()}; }
+
+// The opener's innermost scope. For a task, failing that, the one around its event loop.
+Scope* innermost_of(const Opener& opener) {
+  for (const Opener& wanted : {opener, Opener{.thread = opener.thread}}) {
+    for (const auto& scope : std::views::reverse(budgets().open)) {
+      if (scope->opener == wanted) return scope.get();
+    }
   }
   return nullptr;
 }
 
 // Backward hooks run on autograd's threads, which have no scope of their own.
-Scope* current_scope() {
-  Scope* own = innermost_of_this_thread();
+Scope* current_scope(const Opener& opener) {
+  Scope* own = innermost_of(opener);
   return own != nullptr || budgets().open.empty() ? own : budgets().open.back().get();
+}
+
+// Returns the budget before, to be closed without the lock.
+std::shared_ptr<Budget> replace_unscoped(std::shared_ptr<Budget> budget) {
+  const Lock lock;
+  return std::exchange(budgets().unscoped, std::move(budget));
 }
 
 Settings apply(const Options& options, Settings settings) {
   if (options.policy) settings.policy = engine::find_policy(*options.policy).name;
-  if (options.profile) settings.profile = &device::find_profile(*options.profile);
+  if (options.profile) settings.profile = &cost::find_profile(*options.profile);
   settings.strict = options.strict.value_or(settings.strict);
   settings.max_slowdown = options.max_slowdown.value_or(settings.max_slowdown);
   settings.min_bytes = options.min_bytes.value_or(settings.min_bytes);
@@ -68,6 +83,19 @@ void internal::validate(const Options& options) {
   if (options.device) resolve_device(options.device);
 }
 
+Runtime& internal::prepare_runtime(c10::Device device) {
+  Runtime& runtime = Runtime::get(device);
+  bool is_first = false;
+  {
+    const Lock lock;
+    is_first = budgets().devices.insert(device).second;
+    if (is_first && runtime.accelerator() != nullptr) hooks::hook_allocator(*runtime.accelerator());
+  }
+  // A device's backend may have brought kernels of its own.
+  hooks::hook_operators(/*thorough=*/is_first);
+  return runtime;
+}
+
 Limit::Limit(const std::string& text)
     : bytes_(engine::parse_size(text)), automatic_(text == "auto") {
   if (bytes_ || automatic_) return;
@@ -77,27 +105,31 @@ Limit::Limit(const std::string& text)
 }
 
 Budget::Budget(const Limit& limit, const Options& options) {
-  const Lock lock;
-  const Scope* outer = innermost_of_this_thread();
-  Settings settings = apply(options, outer != nullptr ? outer->settings : Settings());
-  const c10::Device device = outer != nullptr && !options.device
-                                 ? outer->device
-                                 : internal::resolve_device(options.device);
-  Runtime& runtime = Runtime::get(device);
-  // A device's backend may have brought kernels of its own.
-  overloads::register_overloads(/*thorough=*/budgets().devices.insert(device).second);
+  runtime::discard_failed_backward();
+  const Opener opener = this_opener();
+  Settings settings;
+  std::optional<c10::Device> named_device = options.device;
+  {
+    const Lock lock;
+    const Scope* outer = innermost_of(opener);
+    settings = apply(options, outer != nullptr ? outer->settings : Settings());
+    if (outer != nullptr && !named_device) named_device = outer->device;
+  }
+  const c10::Device device = internal::resolve_device(named_device);
+  Runtime& runtime = internal::prepare_runtime(device);
 
+  const Lock lock;
   settings.limit = limit.bytes().value_or(engine::kNoLimit);
   settings.automatic = limit.is_automatic();
   if (settings.automatic) {
     settings.limit = device.is_meta() ? settings.profile->memory : runtime.device().capacity();
   }
-  scope_ = std::make_shared<Scope>(Scope{.device = device, .settings = settings});
+  scope_ = std::make_shared<Scope>(Scope{.device = device, .settings = settings, .opener = opener});
   if (settings.limit != engine::kNoLimit) scope_->stats.limit_bytes = settings.limit;
   const auto named_earlier = std::exchange(budgets().next_log, std::nullopt);
   runtime.open(scope_, options.log ? options.log : named_earlier);
   budgets().open.push_back(scope_);
-  checkpoint_tensor::start_intercepting();
+  runtime::start_intercepting();
 }
 
 Budget::~Budget() {
@@ -109,46 +141,55 @@ Budget::~Budget() {
 }
 
 void Budget::close() {
+  runtime::discard_failed_backward();
   const Lock lock;
   if (scope_->open) Runtime::get(scope_->device).close(*scope_);
-  if (!Runtime::any_active()) checkpoint_tensor::stop_intercepting();
+  if (!Runtime::any_active()) runtime::stop_intercepting();
 }
 
 Stats Budget::stats() const {
   const Lock lock;
-  Runtime::get(scope_->device).update_statistics();
+  Runtime::get(scope_->device).scopes().update_statistics();
   return scope_->stats;
 }
 
 std::shared_ptr<Budget> set_memory_budget(const Limit& limit, const Options& options) {
   internal::validate(options);
   // A budget that is never unset must still leave a complete log.
-  [[maybe_unused]] static const int kRegistered = std::atexit([] {
-    const Lock lock;
-    budgets().unscoped.reset();
-  });
-  const Lock lock;
+  [[maybe_unused]] static const int kRegistered = std::atexit([] { replace_unscoped(nullptr); });
   unset_memory_budget();
-  return budgets().unscoped = std::make_shared<Budget>(limit, options);
+  auto budget = std::make_shared<Budget>(limit, options);
+  replace_unscoped(budget);
+  return budget;
 }
 
 void unset_memory_budget() {
-  const Lock lock;
-  if (const auto budget = std::exchange(budgets().unscoped, nullptr)) budget->close();
+  if (const auto budget = replace_unscoped(nullptr)) budget->close();
+}
+
+Paused::Paused() : pauses_(runtime::pauses_of_this_thread()) { ++*pauses_; }
+
+void Paused::close() {
+  if (pauses_) --*std::exchange(pauses_, nullptr);
 }
 
 std::int64_t memory_allocated(std::optional<c10::Device> device) {
+  runtime::discard_failed_backward();
+  if (!device) {
+    const Opener opener = this_opener();
+    const Lock lock;
+    if (const Scope* scope = innermost_of(opener)) device = scope->device;
+  }
+  device::Device& counter = Runtime::get(internal::resolve_device(device)).device();
   const Lock lock;
-  const Scope* scope = device ? nullptr : innermost_of_this_thread();
-  const c10::Device resolved = scope != nullptr ? scope->device : internal::resolve_device(device);
-  device::Device& counter = Runtime::get(resolved).device();
   counter.sweep(true);
   return counter.bytes_in_use();
 }
 
 void new_log(const std::string& path) {
+  const Opener opener = this_opener();
   const Lock lock;
-  if (const Scope* scope = current_scope()) {
+  if (const Scope* scope = current_scope(opener)) {
     Runtime& runtime = Runtime::get(scope->device);
     runtime.start_log(*runtime.scopes().logging_scope(), path);
   } else {
@@ -161,6 +202,6 @@ void annotate_log(std::string_view text) {
   for (Runtime* runtime : Runtime::all()) runtime->scopes().annotate(text);
 }
 
-void allow_replay(const std::string& name) { overloads::allow_replay(name); }
+void allow_replay(const std::string& name) { hooks::allow_replay(name); }
 
 }  // namespace dtr

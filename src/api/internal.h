@@ -11,7 +11,10 @@
 
 namespace dtr {
 struct Options;
+namespace runtime {
+class Runtime;
 }
+}  // namespace dtr
 
 namespace dtr::internal {
 
@@ -19,6 +22,8 @@ struct InterpreterHooks {
   std::exception_ptr (*make_refusal)(std::string message);
   // Runs `wait` without the GIL.
   void (*block_on)(const std::function<void()>& wait);
+  // A number for the running asyncio task, or 0.
+  std::uint64_t (*current_task)();
 };
 DTR_API void set_interpreter_hooks(const InterpreterHooks& hooks);
 
@@ -27,7 +32,12 @@ DTR_API void validate(const Options& options);
 // To be called before a storage is resized, which PyTorch does without any operator.
 DTR_API void before_resize(const c10::Storage& storage);
 // To be called when a tensor's memory is exported through DLPack.
-DTR_API void note_lent(const at::Tensor& tensor);
+DTR_API void note_exposed(const at::Tensor& tensor);
+// To be called once, with any storage and a slice of it.
+DTR_API void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice);
+// To be called around an optimizer's step.
+DTR_API void on_update_begins();
+DTR_API void on_update_ends();
 // Throws std::system_error if an open log could not be written.
 DTR_API void flush_logs();
 DTR_API void set_evict_after_every_call(bool on);
@@ -35,6 +45,10 @@ DTR_API std::string describe_operator(const std::string& name);
 // The values and operators that all engines hold.
 DTR_API std::int64_t history_size();
 
+// Puts in place the hooks that a scope on the device needs.
+runtime::Runtime& prepare_runtime(c10::Device device);
+// REQUIRES: the lock is not held.
+std::uint64_t current_task();
 // The device that an option names, or that its absence means, with its index.
 c10::Device resolve_device(std::optional<c10::Device> device);
 

@@ -4,18 +4,17 @@
 
 #include "api/internal.h"
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
-#include "checkpoint_tensor/interception.h"
-#include "checkpoint_tensor/lock.h"
-#include "checkpoint_tensor/runtime.h"
-#include "overloads/registration.h"
+#include "locking/lock.h"
+#include "runtime/interception.h"
+#include "runtime/runtime.h"
 
 namespace dtr {
 namespace {
 
 using checkpoint_tensor::CheckpointStorage;
-using checkpoint_tensor::Lock;
-using checkpoint_tensor::Runtime;
-using checkpoint_tensor::Scope;
+using locking::Lock;
+using runtime::Runtime;
+using runtime::Scope;
 
 CheckpointStorage* storage_of(const at::Tensor& tensor) {
   return CheckpointStorage::from(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
@@ -25,20 +24,24 @@ CheckpointStorage* storage_of(const at::Tensor& tensor) {
 
 at::Tensor checkpoint(const at::Tensor& tensor) {
   if (is_checkpoint(tensor)) return tensor;
-  const Lock lock;
-  Runtime& runtime = Runtime::get(internal::resolve_device(tensor.device()));
-  overloads::register_overloads(/*thorough=*/!runtime.is_active());
+  Runtime& runtime = internal::prepare_runtime(internal::resolve_device(tensor.device()));
   // A scope of its own lets it work outside a budget too, and however small the tensor is.
-  const auto scope =
-      std::make_shared<Scope>(Scope{.device = runtime.device().id(), .manual = true});
-  if (runtime.scopes().any_open()) scope->settings = runtime.settings();
-  const engine::Bytes min_bytes = std::exchange(scope->settings.min_bytes, 0);
-  runtime.open(scope, std::nullopt);
+  const auto scope = std::make_shared<Scope>(Scope{.device = runtime.device().id(),
+                                                   .opener = {.task = internal::current_task()},
+                                                   .manual = true});
+  engine::Bytes min_bytes = 0;
+  {
+    const Lock lock;
+    if (runtime.scopes().any_open()) scope->settings = runtime.settings();
+    std::swap(min_bytes, scope->settings.min_bytes);
+    runtime.open(scope, std::nullopt);
+  }
   const auto close = c10::make_scope_exit([&] {
+    const Lock lock;
     scope->settings.min_bytes = min_bytes;
     runtime.close(*scope);
   });
-  checkpoint_tensor::start_intercepting();
+  runtime::start_intercepting();
   return tensor.clone();
 }
 
@@ -50,7 +53,7 @@ at::Tensor decheckpoint(const at::Tensor& tensor) {
 
 bool is_checkpoint(const at::Tensor& tensor) {
   const CheckpointStorage* storage = storage_of(tensor);
-  return storage != nullptr && (storage->value != nullptr || storage->pinned_by_user) &&
+  return storage != nullptr && (storage->value != nullptr || storage->kept_by_user) &&
          checkpoint_tensor::CheckpointTensorImpl::is(*tensor.unsafeGetTensorImpl());
 }
 
@@ -64,20 +67,20 @@ void pin(const at::Tensor& tensor) {
   const Lock lock;
   CheckpointStorage* storage = storage_of(tensor);
   if (storage == nullptr || storage->value == nullptr) return;
-  storage->runtime.keep(*storage);
-  storage->pinned_by_user = true;
+  runtime::TrackedStorages::of(*storage).keep(*storage);
+  storage->kept_by_user = true;
 }
 
 bool evict(const at::Tensor& tensor) {
   const Lock lock;
   CheckpointStorage* storage = storage_of(tensor);
-  return storage != nullptr && storage->runtime.evict(*storage);
+  return storage != nullptr && runtime::TrackedStorages::of(*storage).evict(*storage);
 }
 
 std::int64_t evict_all() {
   const Lock lock;
   std::int64_t count = 0;
-  for (Runtime* runtime : Runtime::all()) count += runtime->evict_all();
+  for (Runtime* runtime : Runtime::all()) count += runtime->storages().evict_all();
   return count;
 }
 

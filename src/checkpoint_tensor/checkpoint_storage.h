@@ -5,18 +5,29 @@
 #include <atomic>
 #include <typeinfo>
 
+#include "checkpoint_tensor/references.h"
 #include "engine/graph.h"
 
 namespace dtr::checkpoint_tensor {
 
-class Runtime;
+class CheckpointStorage;
+
+// Whoever evicts and recomputes a storage. Both calls take the lock.
+class StorageOwner {
+ public:
+  virtual ~StorageOwner() = default;
+  // The program has dropped the storage.
+  virtual void on_released(CheckpointStorage& storage) = 0;
+  // Its address is about to leave the dispatcher; see Note [Access from outside the dispatcher].
+  virtual void on_exposed(CheckpointStorage& storage) = 0;
+};
 
 // The unit of eviction. Eviction frees the buffer and keeps nbytes, so that views of an evicted
 // tensor can be made and checked. Once it has no value it is a plain storage for good.
 class CheckpointStorage final : public c10::StorageImpl {
  public:
   // Takes the buffer of `source`.
-  CheckpointStorage(c10::StorageImpl& source, Runtime& runtime);
+  CheckpointStorage(c10::StorageImpl& source, StorageOwner& owner);
 
   static CheckpointStorage* from(c10::StorageImpl* storage) {
     // Addresses, because comparing unequal types by name is slow, and this library alone has ours.
@@ -25,14 +36,14 @@ class CheckpointStorage final : public c10::StorageImpl {
   }
 
   // Null unless the storage is ours and may be evicted. Without the lock that is only a hint.
-  static CheckpointStorage* managed(c10::StorageImpl* storage) {
+  static CheckpointStorage* tracked(c10::StorageImpl* storage) {
     CheckpointStorage* ours = from(storage);
     return ours != nullptr && ours->value != nullptr ? ours : nullptr;
   }
 
   void release_resources() override;
 
-  Runtime& runtime;
+  StorageOwner& owner;
   std::atomic<engine::Value*> value = nullptr;  // Changed under the lock.
   // The CheckpointTensorImpls over it. Any other holder can read it unseen, which forbids eviction.
   std::atomic<int> tensors = 0;
@@ -40,16 +51,9 @@ class CheckpointStorage final : public c10::StorageImpl {
   std::atomic<int> kernels = 0;
   // Its address has left the dispatcher, so it can be written unseen.
   bool exposed = false;
-  bool pinned_by_user = false;
+  bool kept_by_user = false;  // Through dtr::pin.
   // Its place among the inputs of the call being prepared, if that place holds its value.
   std::size_t input_hint = 0;
 };
-
-// The references to a tensor or storage, without that of a Python object which only it keeps alive.
-template <typename Impl>
-std::size_t holders(const Impl& impl) {
-  const std::size_t count = c10::raw::intrusive_ptr::use_count(const_cast<Impl*>(&impl));
-  return count > 1 && impl.pyobj_slot()->has_unique_reference() ? count - 1 : count;
-}
 
 }  // namespace dtr::checkpoint_tensor

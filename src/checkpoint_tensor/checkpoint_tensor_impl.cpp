@@ -2,9 +2,7 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "checkpoint_tensor/interception.h"
-#include "checkpoint_tensor/lock.h"
-#include "checkpoint_tensor/runtime.h"
+#include "checkpoint_tensor/kernel_scope.h"
 
 namespace dtr::checkpoint_tensor {
 
@@ -14,12 +12,13 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
                                                                bool allow_metadata_change) {
   auto impl = c10::make_intrusive<CheckpointTensorImpl>(storage, like);
   copy_tensor_metadata(&like, impl.get(), version, allow_metadata_change);
-  impl->version_counter_ = std::move(version);  // That skips it for an inference tensor.
+  impl->version_counter_ = std::move(version);  // The copy omits an inference tensor's.
   impl->storage_ = std::move(storage);
   return impl;
 }
 
-// The keys come with the metadata. Given autograd's, the base would allocate a version counter.
+// The dispatch keys are left empty here, as `make` copies them with the metadata. If TensorImpl's
+// constructor saw autograd's keys, it would allocate a version counter that `make` then replaces.
 CheckpointTensorImpl::CheckpointTensorImpl(c10::Storage storage, const TensorImpl& like)
     : TensorImpl(VIEW, std::move(storage), c10::DispatchKeySet(), like.dtype()),
       counted_(storage_.unsafeGetStorageImpl()) {
@@ -50,11 +49,9 @@ const c10::Storage& CheckpointTensorImpl::storage() const {
 
 // See Note [Access from outside the dispatcher].
 void CheckpointTensorImpl::expose() const {
-  auto* ours = CheckpointStorage::managed(storage_.unsafeGetStorageImpl());
+  auto* ours = CheckpointStorage::tracked(storage_.unsafeGetStorageImpl());
   if (ours == nullptr || (ours->kernels > 0 && KernelScope::active())) return;
-  const Lock lock;
-  ours->runtime.hand_over(*ours);
-  ours->exposed = true;
+  ours->owner.on_exposed(*ours);
 }
 
 c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detach(
@@ -68,7 +65,7 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detac
   const bool for_python =
       (is_python_dispatch() || c10::impl::TorchDispatchModeTLS::stack_len() > 0) &&
       !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python);
-  if (for_python || CheckpointStorage::managed(peek_storage(*this)) == nullptr) {
+  if (for_python || CheckpointStorage::tracked(peek_storage(*this)) == nullptr) {
     auto copy = TensorImpl::shallow_copy_and_detach(std::move(version), allow_metadata_change);
     // Whichever way it was made, a plain tensor must not share an evictable storage.
     if (!is(*copy) && peek_storage(*copy) == peek_storage(*this)) expose();

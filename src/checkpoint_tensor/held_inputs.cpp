@@ -1,17 +1,17 @@
 #include "checkpoint_tensor/held_inputs.h"
 
-#include <ATen/MapAllocator.h>
 #include <c10/util/hash.h>
 
 #include <cstring>
+#include <thread>
 #include <utility>
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
-#include "checkpoint_tensor/lock.h"
+#include "checkpoint_tensor/exposure.h"
 #include "checkpoint_tensor/recycled.h"
 #include "checkpoint_tensor/write_watch.h"
 #include "device/raw_tensor.h"
-#include "device/storage_set.h"
+#include "engine/contract.h"
 
 namespace dtr::checkpoint_tensor {
 namespace {
@@ -19,11 +19,6 @@ namespace {
 const char* address(const c10::Storage& storage) {
   return static_cast<const char*>(
       storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
-}
-
-device::StorageSet& lent() {
-  static auto* const storages = new device::StorageSet;
-  return *storages;
 }
 
 // Hashes a few words spread over host memory: enough to notice that it was refilled.
@@ -42,14 +37,6 @@ std::size_t sample(const c10::Storage& storage) {
 }
 
 }  // namespace
-
-ByteRange ByteRange::viewed_by(const c10::TensorImpl& impl) {
-  if (impl.numel() == 0) return {};
-  std::int64_t last = impl.storage_offset();
-  for (std::int64_t d = 0; d < impl.dim(); ++d) last += (impl.size(d) - 1) * impl.stride(d);
-  const auto item = static_cast<Bytes>(impl.itemsize());
-  return {impl.storage_offset() * item, (last + 1) * item};
-}
 
 bool has_left_its_base(const at::TensorBase& tensor) {
   return tensor.is_view() && peek_storage(*tensor.unsafeGetTensorImpl()) !=
@@ -72,7 +59,9 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   ~Held() override {
     unlist();
     let_go();
-    owner.copied_bytes_ -= copied_bytes;
+    owner.copied_bytes_ -= copied.size();
+    owner.abandoned_bytes_ -= abandoned_bytes;
+    if (copy_of != nullptr) owner.last_copies_.erase(copy_of);
   }
 
   void unlist() {
@@ -84,18 +73,20 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
     place = kUnlisted;
   }
 
-  void let_go() {
-    if (!storage) return;
-    if (watched) stop_watching(*storage.unsafeGetStorageImpl());
-    if (shared) owner.by_storage_.erase(storage.unsafeGetStorageImpl());
-    Lock::drop_later(std::exchange(storage, {}));
+  void stop_being_findable() {
+    if (std::exchange(watched, false)) stop_watching(*storage.unsafeGetStorageImpl());
+    if (std::exchange(findable, false)) owner.in_place_.erase(storage.unsafeGetStorageImpl());
   }
 
-  bool is_intact() const {
-    if (!storage) return true;
-    if (std::cmp_less(storage.nbytes(), bytes)) return false;
-    if (version.enabled() && version.current_version() != recorded_version) return false;
-    return std::cmp_greater(storage.nbytes(), bytes) || sample(storage) == checksum;
+  void let_go() {
+    if (!storage) return;
+    stop_being_findable();
+    drop_later(std::exchange(storage, {}));
+  }
+
+  std::string_view copied_bytes() const {
+    return {static_cast<const char*>(copy.get()) + padding,
+            static_cast<std::size_t>(copied.size())};
   }
 
   static constexpr std::size_t kUnlisted = std::numeric_limits<std::size_t>::max();
@@ -107,62 +98,114 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   std::size_t checksum;
   c10::VariableVersion version{c10::VariableVersion::DISABLED};
   std::uint32_t recorded_version = 0;
-  bool shared = false;
+  std::thread::id reader = std::this_thread::get_id();
+  bool findable = false;
   bool watched = false;
+  Bytes abandoned_bytes = 0;
+
   c10::DataPtr copy;
-  Bytes copied_bytes = 0;
-  Bytes copy_origin = 0;  // Where the storage's first byte would be, from the start of `copy`.
+  ByteRange copied;
+  Bytes padding = 0;                          // Before the copied bytes, to keep their alignment.
+  const c10::StorageImpl* copy_of = nullptr;  // Its key in last_copies_, if it is there.
 };
 
 HeldInputs::Held& HeldInputs::held(const engine::Value& value) {
   return static_cast<Held&>(*value.payload);
 }
 
-engine::Value* HeldInputs::find(const c10::StorageImpl* storage) const {
-  const auto found = by_storage_.find(storage);
-  return found == by_storage_.end() ? nullptr : found->second;
+bool HeldInputs::is_intact(const Held& input) const {
+  if (!input.storage) return true;
+  const auto bytes = static_cast<Bytes>(input.storage.nbytes());
+  if (bytes < input.bytes) return false;
+  const bool same_version =
+      !input.version.enabled() || input.version.current_version() == input.recorded_version;
+  return (same_version && (bytes > input.bytes || sample(input.storage) == input.checksum)) ||
+         raced_.contains(input.storage.unsafeGetStorageImpl());
 }
 
-engine::Value& HeldInputs::hold(const at::TensorBase& input, bool shared) {
-  const c10::TensorImpl& tensor = *input.unsafeGetTensorImpl();
-  engine::Value& value =
-      engine_.add_external(std::make_unique<Held>(*this, tensor.unsafe_storage()));
-  if (shared) share(value);
+engine::Value* HeldInputs::find(const c10::StorageImpl* storage) const {
+  const auto found = in_place_.find(storage);
+  return found == in_place_.end() ? nullptr : found->second;
+}
+
+engine::Value* HeldInputs::find_intact(const c10::StorageImpl* storage) {
+  engine::Value* value = find(storage);
+  if (value == nullptr || is_intact(held(*value))) return value;
+  // Who wrote it once may do so again.
+  note_exposed(*held(*value).storage.unsafeGetStorageImpl());
+  held(*value).stop_being_findable();
+  return nullptr;
+}
+
+engine::Value* HeldInputs::find_copy(c10::StorageImpl& storage, ByteRange range) const {
+  const auto found = last_copies_.find(&storage);
+  if (found == last_copies_.end()) return nullptr;
+  const Held& input = held(*found->second);
+  const std::string_view bytes = range.bytes_in(storage);
+  const bool same = input.copied == range && std::cmp_equal(input.bytes, storage.nbytes()) &&
+                    input.padding == reinterpret_cast<Bytes>(bytes.data()) % device_.alignment() &&
+                    input.copied_bytes() == bytes;
+  return same ? found->second : nullptr;
+}
+
+engine::Value& HeldInputs::hold_to_copy(const at::TensorBase& tensor) {
+  return engine_.add_external(
+      std::make_unique<Held>(*this, tensor.unsafeGetTensorImpl()->unsafe_storage()));
+}
+
+engine::Value& HeldInputs::hold_in_place(const at::TensorBase& tensor) {
+  engine::Value& value = hold_to_copy(tensor);
+  make_findable(value);
   // Versions also move without a write, so they serve only where nothing better exists.
-  if (!kCanWatchWrites && tensor.version_counter().enabled() && !has_left_its_base(input)) {
-    held(value).version = tensor.version_counter();
-    held(value).recorded_version = tensor.version_counter().current_version();
+  const c10::VariableVersion& version = tensor.unsafeGetTensorImpl()->version_counter();
+  if (!kCanWatchWrites && version.enabled() && !has_left_its_base(tensor)) {
+    held(value).version = version;
+    held(value).recorded_version = version.current_version();
   }
   return value;
 }
 
 void HeldInputs::adopt(engine::Value& value, c10::Storage storage) {
   value.payload = std::make_unique<Held>(*this, std::move(storage));
-  share(value);
+  make_findable(value);
 }
 
-void HeldInputs::share(engine::Value& value) {
+void HeldInputs::make_findable(engine::Value& value) {
   Held& input = held(value);
-  by_storage_.emplace(input.storage.unsafeGetStorageImpl(), &value);
-  input.shared = true;
+  input.findable = in_place_.emplace(input.storage.unsafeGetStorageImpl(), &value).second;
+  DTR_REQUIRE(input.findable);
   input.watched = watch_writes(*input.storage.unsafeGetStorageImpl());
 }
 
-void HeldInputs::look_for_abandoned() {
-  const auto look_at = [&](std::size_t index) {
-    if (index >= unabandoned_.size()) return;
-    Held& input = *unabandoned_[index];
-    if (input.storage && input.storage.use_count() > 1) return;
-    abandoned_bytes_ += input.storage ? input.bytes : input.copied_bytes;
-    input.unlist();
-  };
+void HeldInputs::note_writer(const engine::Value& value) {
+  const Held& input = held(value);
+  if (input.reader != std::this_thread::get_id())
+    raced_.insert(*input.storage.unsafeGetStorageImpl());
+}
+
+void HeldInputs::look_at(std::size_t index) {
+  if (index >= unabandoned_.size()) return;
+  Held& input = *unabandoned_[index];
+  if (input.storage && holders(*input.storage.unsafeGetStorageImpl()) > 1) return;
+  input.abandoned_bytes = input.storage ? input.bytes : input.copied.size();
+  abandoned_bytes_ += input.abandoned_bytes;
+  bytes_ever_abandoned_ += input.abandoned_bytes;
+  input.unlist();
+}
+
+void HeldInputs::look_for_abandoned(bool now) {
   // An input is seldom dropped before the next one is read.
   constexpr std::size_t kNewest = 3;
   constexpr std::size_t kCallsBetweenLooks = 16;
-  if (!std::exchange(has_new_inputs_, false) && ++calls_ % kCallsBetweenLooks != 0) return;
+  if (!std::exchange(has_new_inputs_, false) && !now && ++calls_ % kCallsBetweenLooks != 0) return;
   for (std::size_t i = 1; i <= kNewest; ++i) look_at(unabandoned_.size() - i);
   if (++next_to_look_at_ >= unabandoned_.size()) next_to_look_at_ = 0;
   look_at(next_to_look_at_);
+}
+
+Bytes HeldInputs::count_abandoned() {
+  for (std::size_t index = unabandoned_.size(); index > 0; --index) look_at(index - 1);
+  return abandoned_bytes_;
 }
 
 void HeldInputs::rewatch() {
@@ -176,27 +219,40 @@ void HeldInputs::rewatch() {
 
 void HeldInputs::copy(engine::Value& value, ByteRange range) {
   Held& input = held(value);
-  if (!input.is_intact()) return;  // Too late; a replay that needs it will say so.
-  const auto [begin, end] = range;
-  const char* source = device_.id().is_meta() ? nullptr : address(input.storage) + begin;
-  const auto padding = reinterpret_cast<Bytes>(source) % device_.alignment();
-  input.copy = device_.copy(source, end - begin, padding);
-  input.copy_origin = padding - begin;
-  input.copied_bytes = end - begin;
-  copied_bytes_ += input.copied_bytes;
+  DTR_REQUIRE(input.storage);
+  const char* source = device_.id().is_meta() ? nullptr : address(input.storage) + range.begin;
+  input.padding = reinterpret_cast<Bytes>(source) % device_.alignment();
+  input.copy = device_.copy(source, range.size(), input.padding);
+  input.copied = range;
+  copied_bytes_ += range.size();
+  if (!input.findable && device_.id().is_cpu()) {
+    engine::Value*& last = last_copies_[input.storage.unsafeGetStorageImpl()];
+    if (last != nullptr) held(*last).copy_of = nullptr;
+    last = &value;
+    input.copy_of = input.storage.unsafeGetStorageImpl();
+  }
   input.let_go();
 }
 
-c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reader) const {
+c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reader) {
   const Held& input = held(value);
-  TORCH_CHECK(input.is_intact(), "torch_dtr cannot recompute a result of ", reader,
-              ": one of its inputs has since been changed or freed without PyTorch's knowledge, "
-              "through a raw pointer, by another process or by a thread outside the budget. Make "
-              "a clone() of that tensor, call torch_dtr.pin() on it, and use it instead.");
-  const char* copy = static_cast<const char*>(input.copy.get());
-  const char* data = input.storage ? address(input.storage)
-                                   : (copy == nullptr ? nullptr : copy + input.copy_origin);
+  if (!is_intact(input)) {
+    find_intact(input.storage.unsafeGetStorageImpl());
+    TORCH_CHECK(
+        false, "torch_dtr cannot recompute a result of ", reader,
+        ": one of its inputs has since been changed or freed without PyTorch's knowledge, "
+        "through a raw pointer or by a thread outside the budget. Run the step again, which "
+        "will copy that input; or use a clone() of it that you have passed to "
+        "torch_dtr.pin().");
+  }
+  const char* data = input.storage ? address(input.storage) : nullptr;
+  if (input.copy.get() != nullptr) data = input.copied_bytes().data() - input.copied.begin;
   return device::borrow_storage(data, input.bytes, device_.id());
+}
+
+std::size_t HeldInputs::digest_of_copy(const engine::Value& value) {
+  DTR_REQUIRE(!held(value).storage);
+  return digest(held(value).copied_bytes());
 }
 
 const c10::DataPtr& HeldInputs::buffer(const engine::Value& value) {
@@ -213,38 +269,8 @@ const c10::Storage& HeldInputs::storage_of(const engine::Value& value) {
 
 Bytes HeldInputs::bytes_held_for_history(const engine::Value& value) {
   const Held& input = held(value);
-  if (!input.storage) return input.copied_bytes;
-  return input.storage.use_count() == 1 ? input.bytes : 0;
-}
-
-bool HeldInputs::is_exposed(const at::TensorBase& tensor) const {
-  c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
-  if (const auto* ours = CheckpointStorage::from(storage); ours != nullptr && ours->exposed) {
-    return true;
-  }
-  const c10::DataPtr& data = storage->_mutable_data_ptr_no_checks();
-  // Borrowing memory, or lending it to NumPy, makes a storage unresizable. share_memory_() only
-  // takes its allocator away.
-  const bool borrowed = storage->allocator() == nullptr ||
-                        (!storage->resizable() && !storage->allocator()->is_simple_data_ptr(data));
-  if (!borrowed) {
-    if (lent().contains(storage)) return true;
-    if (storage->resizable()) return false;
-    // An array that still exists is a holder that we cannot account for. Once the storage is held
-    // there was none, and the further holders are views that autograd has saved.
-    return find(storage) == nullptr && holders(*storage) > (tensor.is_view() ? 2 : 1);
-  }
-  // Loaded weights are often borrowed or privately mapped, but nothing writes them that way, and
-  // copies would double them.
-  const auto* mapping = at::MapAllocator::fromDataPtr(data);
-  constexpr int kShared = at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM;
-  if (mapping != nullptr) return (mapping->flags() & kShared) != 0;
-  if (storage->resizable()) return true;  // Shared through the file system.
-  return !tensor.requires_grad() || !(tensor.is_view() ? tensor._base() : tensor).is_leaf();
-}
-
-void HeldInputs::note_lent(const c10::Storage& storage) {
-  lent().insert(*storage.unsafeGetStorageImpl());
+  if (!input.storage) return input.copied.size();
+  return holders(*input.storage.unsafeGetStorageImpl()) == 1 ? input.bytes : 0;
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -1,82 +1,94 @@
-// Note [Uncheckpointed inputs]
-// Weights, batches, small results and whatever cannot be replayed stay plain tensors. A record
+// Note [Held inputs]
+// Weights, batches, small results and whatever cannot be replayed stay plain tensors. A recipe
 // holds such an input by its storage, as an external value of the engine, so it is never converted,
 // evicted or freed while a replay may need it. What remains is to notice a write in time:
-//  - Operators that we intercept say so, and Runtime::before_write acts.
+//
+//     y = x * w     # Evicted.
+//     w.add_(1)     # First w's old bytes are copied, or y is recomputed and kept.
+//
+//  - Operators that we intercept say so, and runtime::before_write acts.
 //  - From torch 2.13, a storage calls us when anyone else takes a mutable pointer to it.
-//  - Memory that was shared beforehand (from_numpy) is copied as soon as it has been read.
-//  - For the rest, a replay checks a sample of the bytes and the version, and fails if they
-//  changed.
+//  - Memory that others can reach is copied at once; see Note [Exposed memory].
+//  - For the rest, a replay checks a sample of the bytes and the version, and fails on a change.
 #pragma once
 
 #include <ATen/core/TensorBase.h>
 #include <c10/util/flat_hash_map.h>
 
+#include "checkpoint_tensor/byte_range.h"
 #include "device/device.h"
+#include "device/storage_set.h"
 #include "engine/engine.h"
 
 namespace dtr::checkpoint_tensor {
 
-using engine::Bytes;
-
-struct ByteRange {
-  Bytes begin = 0;
-  Bytes end = 0;
-
-  static ByteRange viewed_by(const c10::TensorImpl& impl);
-  Bytes size() const { return end - begin; }
-};
-
 // A view that was given other data still shares its base's version.
 bool has_left_its_base(const at::TensorBase& tensor);
 
+// The plain inputs of one device's recipes. All members need the lock.
 class HeldInputs {
  public:
   HeldInputs(engine::Engine& engine, device::Device& device) : engine_(engine), device_(device) {}
 
-  // The value that stands for the storage's present contents, or null.
+  // The value that holds the storage in place, or null.
   engine::Value* find(const c10::StorageImpl* storage) const;
-  // A new, live value for the tensor's storage. Only a `shared` one can be found.
-  engine::Value& hold(const at::TensorBase& tensor, bool shared);
+  // The same, but forgets a value whose bytes were changed unseen. Only its own replays will fail.
+  engine::Value* find_intact(const c10::StorageImpl* storage);
+  // A value that has a copy of these very bytes of the storage, or null.
+  engine::Value* find_copy(c10::StorageImpl& storage, ByteRange range) const;
+
+  // Each makes a new, live value for the tensor's storage. Only the first kind can be found.
+  engine::Value& hold_in_place(const at::TensorBase& tensor);
+  engine::Value& hold_to_copy(const at::TensorBase& tensor);
   // Turns a value that the engine has just been told to keep into a held input.
   void adopt(engine::Value& value, c10::Storage storage);
   // Gives the value its own copy of these bytes, and lets go of the storage.
   void copy(engine::Value& value, ByteRange range);
+  // This thread is about to write the value's storage.
+  void note_writer(const engine::Value& value);
 
   // The value's bytes, for a replay of `reader`. Throws if they are no longer the recorded ones.
-  c10::Storage view(const engine::Value& value, std::string_view reader) const;
+  c10::Storage view(const engine::Value& value, std::string_view reader);
   // The allocation that those bytes lie in.
   static const c10::DataPtr& buffer(const engine::Value& value);
   static Bytes bytes_of(const engine::Value& value);
   // Null once the bytes are copied.
   static const c10::Storage& storage_of(const engine::Value& value);
+  // REQUIRES: the bytes are copied, and on the host.
+  static std::size_t digest_of_copy(const engine::Value& value);
   // What would be freed if the value were gone.
   static Bytes bytes_held_for_history(const engine::Value& value);
-  // Whether the tensor's memory can be written without any sign.
-  bool is_exposed(const at::TensorBase& tensor) const;
-  // For a way of lending memory that, unlike numpy(), leaves no mark on the storage.
-  static void note_lent(const c10::Storage& storage);
 
   // A storage calls only once, and kernels that merely read use up that call. This renews it.
   void rewatch();
 
   Bytes copied_bytes() const { return copied_bytes_; }
-  // Of all storages that the program was ever seen to have dropped while we held them; only grows.
-  // Weights never count, however large they are.
-  Bytes abandoned_bytes() const { return abandoned_bytes_; }
-  // Looks at the newest held inputs, where batches and noise are, and at one other.
-  void look_for_abandoned();
+  // An input is abandoned once it is a copy, or the program has dropped it. Weights never are.
+  // This is the sum over all that were ever seen to be so, and only grows.
+  Bytes bytes_ever_abandoned() const { return bytes_ever_abandoned_; }
+  // Looks at the newest held inputs, where batches and noise are, and at one other. Most calls
+  // do nothing, unless `now`.
+  void look_for_abandoned(bool now = false);
+  // Looks at them all, and returns what the abandoned ones take now.
+  Bytes count_abandoned();
 
  private:
   class Held;
   static Held& held(const engine::Value& value);
-  void share(engine::Value& value);
+  void make_findable(engine::Value& value);
+  bool is_intact(const Held& input) const;
+  void look_at(std::size_t index);
 
   engine::Engine& engine_;
   device::Device& device_;
-  ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> by_storage_;
+  ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> in_place_;
+  ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> last_copies_;  // Keys may be stale.
+  // Storages that one thread reads and another writes. That write may outlast our look at the
+  // bytes, so they are not checked: as in plain PyTorch, a reader sees some of each state.
+  device::StorageSet raced_;
   Bytes copied_bytes_ = 0;
   Bytes abandoned_bytes_ = 0;
+  Bytes bytes_ever_abandoned_ = 0;
   std::vector<Held*> unabandoned_;  // About in the order of their making.
   std::size_t next_to_look_at_ = 0;
   std::size_t calls_ = 0;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "engine/arena.h"
+#include "engine/contract.h"
+#include "locking/lock.h"
 
 namespace dtr::checkpoint_tensor {
 
@@ -16,6 +18,7 @@ struct Recycled {
   Recycled() = default;
 
   static engine::Arena<T>& arena() {
+    DTR_REQUIRE(locking::is_locked());
     static auto* const blocks = new engine::Arena<T>;
     return *blocks;
   }

@@ -13,12 +13,16 @@ namespace dtr::checkpoint_tensor {
 // here.
 class Slot final : public engine::Payload, public Recycled<Slot> {
  public:
+  using Weak = c10::weak_intrusive_ptr<CheckpointStorage>;
+
   Slot(const c10::intrusive_ptr<CheckpointStorage>& storage, std::optional<c10::Stream> stream)
       : stream(stream), storage_(Weak(storage)) {}
 
   static Slot& of(const engine::Value& value) { return static_cast<Slot&>(*value.payload); }
 
   CheckpointStorage* storage() const { return storage_ ? storage_->_unsafe_get_target() : nullptr; }
+
+  const std::optional<Weak>& weak_storage() const { return storage_; }
 
   // Null if the storage is gone, or is going on another thread.
   c10::intrusive_ptr<CheckpointStorage> lock_storage() const {
@@ -39,8 +43,6 @@ class Slot final : public engine::Payload, public Recycled<Slot> {
   const std::optional<c10::Stream> stream;
 
  private:
-  using Weak = c10::weak_intrusive_ptr<CheckpointStorage>;
-
   std::optional<Weak> storage_;
   c10::DataPtr own_;
 };

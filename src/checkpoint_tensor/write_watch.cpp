@@ -3,18 +3,18 @@
 #include <atomic>
 #include <mutex>
 
-#include "checkpoint_tensor/interception.h"
-#include "checkpoint_tensor/runtime.h"
+#include "checkpoint_tensor/kernel_scope.h"
 
 namespace dtr::checkpoint_tensor {
 namespace {
 
-// Apart from the runtime's lock, which a kernel's worker thread must not wait for.
+// Has a mutex of its own, so that kernels which only read never wait for the runtime's lock.
 struct Spent {
   std::mutex mutex;
   std::vector<std::pair<c10::Device, const c10::StorageImpl*>> storages;
 };
 std::atomic<bool> any_spent = false;
+std::atomic<void (*)(c10::StorageImpl&)> write_listener = nullptr;
 
 Spent& spent() {
   static auto* const state = new Spent;
@@ -23,7 +23,7 @@ Spent& spent() {
 
 [[maybe_unused]] void on_mutable_access(c10::StorageImpl* storage) {
   if (!KernelScope::declares_writes()) {
-    Runtime::before_write({&storage, 1});
+    write_listener.load()(*storage);
     return;
   }
   const std::scoped_lock lock(spent().mutex);
@@ -45,6 +45,8 @@ bool set_watch(Storage& storage, bool on) {
 }
 
 }  // namespace
+
+void set_write_listener(void (*listener)(c10::StorageImpl&)) { write_listener = listener; }
 
 bool watch_writes(c10::StorageImpl& storage) { return set_watch(storage, true); }
 

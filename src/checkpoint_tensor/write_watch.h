@@ -15,7 +15,10 @@ concept Watchable = requires(Storage& storage) {
 // From torch 2.13.
 inline constexpr bool kCanWatchWrites = Watchable<c10::StorageImpl>;
 
-// The report goes to Runtime::before_write, once. False if the storage cannot be watched.
+// Sets who hears of such a pointer, before it is given out.
+void set_write_listener(void (*listener)(c10::StorageImpl& storage));
+
+// The storage reports once. False if the storage cannot be watched.
 bool watch_writes(c10::StorageImpl& storage);
 void stop_watching(c10::StorageImpl& storage);
 

@@ -5,7 +5,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "device/raw_tensor.h"
-#include "device/virtual_hook.h"
+#include "engine/contract.h"
 
 namespace dtr::device {
 namespace {
@@ -15,29 +15,11 @@ constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatT
 // All that we keep for one type of device.
 struct Backend {
   MakeBlockCache make_cache = nullptr;
-  VirtualHook<c10::Allocator, c10::DataPtr, std::size_t> allocate;
   std::array<std::atomic<Accelerator*>, std::numeric_limits<c10::DeviceIndex>::max() + 1> devices{};
 };
 constinit std::array<Backend, c10::COMPILE_TIME_MAX_DEVICE_TYPES> backends;
 
 Backend& backend_of(c10::DeviceType type) { return backends[static_cast<std::size_t>(type)]; }
-
-template <c10::DeviceType Type>
-c10::DataPtr allocate_hooked(c10::Allocator* allocator, std::size_t size) {
-  // No device has that much memory, and sums of such sizes would overflow.
-  constexpr std::size_t kAbsurdSize = std::size_t{1} << 60;
-  Supplier* supplier =
-      size == 0 || size >= kAbsurdSize
-          ? nullptr
-          : Accelerator::supplier_of(c10::impl::getDeviceGuardImpl(Type)->getDevice());
-  return supplier != nullptr ? supplier->supply(static_cast<Bytes>(size))
-                             : backend_of(Type).allocate.call_original(allocator, size);
-}
-
-template <std::size_t... Types>
-constexpr auto make_hooks(std::index_sequence<Types...> /*types*/) {
-  return std::array{&allocate_hooked<static_cast<c10::DeviceType>(Types)>...};
-}
 
 template <typename Flag>
 constexpr Flag timing_flag() {
@@ -55,7 +37,6 @@ std::int64_t growth_of(std::int64_t& last, std::int64_t now) {
 }
 
 c10::DeviceAllocator& find_allocator(c10::Device id) {
-  at::globalContext().lazyInitDevice(id.type());
   auto* allocator = dynamic_cast<c10::DeviceAllocator*>(c10::GetAllocator(id.type()));
   // A pluggable allocator leaves PyTorch's own in its place here, but never starts it.
   TORCH_CHECK_VALUE(allocator != nullptr && allocator->initialized(),
@@ -82,11 +63,9 @@ void register_block_cache(c10::DeviceType type, MakeBlockCache make) {
 
 Accelerator::Accelerator(c10::Device id)
     : MeteredDevice(id, Frees::kUnseen), allocator_(find_allocator(id)), backend_(id.type()) {
-  constexpr auto kHooks = make_hooks(std::make_index_sequence<backends.size()>());
+  DTR_REQUIRE(id.has_index());
   Backend& backend = backend_of(id.type());
   cache_ = backend.make_cache != nullptr ? backend.make_cache(id) : std::make_unique<BlockCache>();
-  backend.allocate.install(allocator_, &c10::Allocator::allocate,
-                           kHooks[static_cast<std::size_t>(id.type())]);
   backend.devices[id.index()] = this;
 }
 
@@ -97,7 +76,7 @@ Supplier* Accelerator::supplier_of(c10::Device id) {
 
 c10::DataPtr Accelerator::allocate(Bytes bytes) {
   try {
-    return backend_of(id().type()).allocate.call_original(&allocator_, bytes);
+    return unhooked_allocate_.load()(&allocator_, bytes);
   } catch (const c10::OutOfMemoryError&) {
     ++own_failures_;
     throw;
@@ -160,6 +139,11 @@ c10::DataPtr Accelerator::copy(const void* source, Bytes bytes, Bytes padding) {
   return buffer;
 }
 
+void Accelerator::relocate(c10::DataPtr& buffer, c10::DataPtr block, Bytes bytes) {
+  copy_into(block, buffer.get(), bytes, 0);
+  buffer = std::move(block);
+}
+
 void Accelerator::copy_into(const c10::DataPtr& target, const void* source, Bytes bytes,
                             Bytes padding) {
   // Not the allocator's copy_data, which waits for the device.
@@ -192,13 +176,13 @@ bool Accelerator::is_capturing(const c10::Stream& current) {
 }
 
 // A first call is not timed: it sets libraries up, and its shapes may never come again.
-Timer Accelerator::start_timer(const CallStatistics::Entry& known) {
-  const bool wanted = known.calls > 0 && known.calls <= CallStatistics::kEnoughTimings;
+Timer Accelerator::start_timer(const cost::CallStatistics::Entry& known) {
+  const bool wanted = known.calls > 0 && known.calls <= cost::CallStatistics::kEnoughTimings;
   return wanted ? Timer{.event = mark_time()} : Timer{};
 }
 
 std::optional<Nanos> Accelerator::stop_timer(Timer& timer, std::uint64_t signature,
-                                             CallStatistics& statistics) {
+                                             cost::CallStatistics& statistics) {
   if (!timer.event && timers_.empty()) return std::nullopt;
   const c10::DeviceGuard guard(id());  // See mark_time.
   if (timer.event) timers_.push_back({std::move(*timer.event), mark_time(), signature});

@@ -25,8 +25,14 @@ class Supplier {
 
 class Accelerator final : public MeteredDevice {
  public:
-  // Throws a ValueError if the allocator does not count. REQUIRES: the device has an index.
+  // Throws a ValueError if the allocator does not count. REQUIRES: the device has an index, and
+  // has been initialized.
   explicit Accelerator(c10::Device id);
+
+  // For the hook that sends the allocator's requests to the supplier. `unhooked` goes past it.
+  using Allocate = c10::DataPtr (*)(c10::Allocator*, std::size_t);
+  c10::Allocator& allocator() { return allocator_; }
+  void set_unhooked_allocate(Allocate unhooked) { unhooked_allocate_ = unhooked; }
 
   // Null leaves the allocator to itself.
   void set_supplier(Supplier* supplier) { supplier_ = supplier; }
@@ -50,7 +56,8 @@ class Accelerator final : public MeteredDevice {
   Bytes capacity() override;
   void take_figures(Stats& stats) override;
   c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) override;
-  void copy_into(const c10::DataPtr& target, const void* source, Bytes bytes, Bytes padding);
+  // Copies the buffer into `block`, which then takes its place.
+  void relocate(c10::DataPtr& buffer, c10::DataPtr block, Bytes bytes);
   Bytes alignment() const override;
 
   std::optional<c10::Stream> current_stream() override { return backend_.getStream(id()); }
@@ -64,9 +71,9 @@ class Accelerator final : public MeteredDevice {
     return graph_writes_.contains(&storage);
   }
 
-  Timer start_timer(const CallStatistics::Entry& known) override;
+  Timer start_timer(const cost::CallStatistics::Entry& known) override;
   std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
-                                  CallStatistics& statistics) override;
+                                  cost::CallStatistics& statistics) override;
 
  private:
   struct PendingTimer {
@@ -75,12 +82,14 @@ class Accelerator final : public MeteredDevice {
     std::uint64_t signature;
   };
 
+  void copy_into(const c10::DataPtr& target, const void* source, Bytes bytes, Bytes padding);
   Bytes count_elsewhere() override;
   c10::Event mark_time();
 
   c10::DeviceAllocator& allocator_;
   c10::impl::VirtualGuardImpl backend_;
   std::unique_ptr<BlockCache> cache_;
+  std::atomic<Allocate> unhooked_allocate_ = nullptr;
   std::atomic<Supplier*> supplier_ = nullptr;
   Bytes capacity_ = 0;
 

@@ -11,9 +11,7 @@
 
 namespace dtr::device {
 
-constexpr engine::Bytes round_up(engine::Bytes bytes, engine::Bytes unit) {
-  return (bytes + unit - 1) / unit * unit;
-}
+using engine::round_up;
 
 // The defaults are for an allocator of which nothing more is known. Thread-safe.
 class BlockCache {

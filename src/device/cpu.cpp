@@ -5,6 +5,7 @@
 #include <cstring>
 #include <random>
 
+#include "device/host_memory.h"
 #include "device/metered_device.h"
 #include "device/system_memory.h"
 
@@ -16,24 +17,21 @@ thread_local bool uncounted = false;
 class Cpu;
 Cpu& instance();
 
-// Wraps PyTorch's CPU allocator. Sizes are in a table, not in a header before each block, because
-// oneDNN frees through us the blocks that it allocated before we were loaded.
+// Takes the place of PyTorch's CPU allocator, and counts what passes.
 class Cpu final : public MeteredDevice, public c10::Allocator {
  public:
   Cpu() : MeteredDevice(c10::kCPU, Frees::kReported), base_(*c10::GetCPUAllocator()) {
     TORCH_CHECK(base_.raw_deleter() != nullptr,
                 "torch_dtr cannot count the memory of this program's custom CPU allocator, which "
                 "has no raw_deleter");
-    c10::SetCPUAllocator(this, std::numeric_limits<std::uint8_t>::max());
   }
 
   c10::DataPtr allocate(std::size_t size) override {
     const auto bytes = static_cast<Bytes>(size);
     if (bytes <= 0 || uncounted) return wrap(base_.raw_allocate(size));
     Claim claim(*this, bytes, bytes);
-    void* block = base_.raw_allocate(size);
+    void* block = memory_.allocate(bytes, room());
     claim.commit();
-    remember(block, bytes);
     return wrap(block);
   }
 
@@ -42,6 +40,8 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   void copy_data(void* target, const void* source, std::size_t size) const override {
     default_copy_data(target, source, size);
   }
+
+  void set_budget_open(bool open) override { memory_.set_budget_open(open); }
 
   Bytes capacity() override {
     // The rest is for the heap's fragments and for what Python allocates meanwhile.
@@ -53,13 +53,13 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   void notice(c10::StorageImpl& storage) override {
     c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
     if (data.get_deleter() == &release || data.get() == nullptr) return;
-    if (foreign_index_.count(&storage) != 0 || is_counted(data.get())) return;
+    if (foreign_index_.count(&storage) != 0 || memory_.knows(data.get())) return;
     const auto bytes = static_cast<Bytes>(storage.nbytes());
     sweep(foreign_.size() < kCheapSweep);
     add(bytes);
     if (data.get() == data.get_context() &&
         data.compare_exchange_deleter(base_.raw_deleter(), &release)) {
-      remember(data.get(), bytes);
+      memory_.remember(data.get(), bytes);
     } else {
       // Others recognise mapped and borrowed memory by its deleter, so we can only watch it.
       foreign_.push_back(
@@ -92,7 +92,7 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   }
 
   // Reading the clock twice is felt by the shortest operators, so only a sample of them is timed.
-  Timer start_timer(const CallStatistics::Entry& known) override {
+  Timer start_timer(const cost::CallStatistics::Entry& known) override {
     constexpr Nanos kShort = 10'000;
     constexpr unsigned kOneIn = 8;
     // At random, as a stride could fall on the same operators in every step.
@@ -102,7 +102,7 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   }
 
   std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
-                                  CallStatistics& statistics) override {
+                                  cost::CallStatistics& statistics) override {
     if (!timer.start) return std::nullopt;
     const Nanos time =
         std::chrono::nanoseconds(std::chrono::steady_clock::now() - *timer.start).count();
@@ -111,13 +111,13 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
   }
 
   void lock() {
-    sizes_mutex_.lock();
+    memory_.lock();
     mutex_.lock();
   }
 
   void unlock() {
     mutex_.unlock();
-    sizes_mutex_.unlock();
+    memory_.unlock();
   }
 
  private:
@@ -133,33 +133,11 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
 
   static void release(void* block) {
     Cpu& self = instance();
-    const Bytes bytes = self.forget(block);
-    self.base_.raw_deallocate(block);
-    self.remove(bytes);
-  }
-
-  void remember(void* block, Bytes bytes) {
-    const std::scoped_lock guard(sizes_mutex_);
-    sizes_[block] = bytes;
-  }
-
-  Bytes forget(void* block) {
-    const std::scoped_lock guard(sizes_mutex_);
-    const auto found = sizes_.find(block);
-    if (found == sizes_.end()) return 0;
-    const Bytes bytes = found->second;
-    sizes_.erase(found);
-    return bytes;
-  }
-
-  bool is_counted(void* block) {
-    const std::scoped_lock guard(sizes_mutex_);
-    return sizes_.count(block) != 0;
+    self.remove(self.memory_.free(block));
   }
 
   c10::Allocator& base_;
-  std::mutex sizes_mutex_;
-  ska::flat_hash_map<void*, Bytes> sizes_;
+  HostMemory memory_{base_};
   std::vector<Foreign> foreign_;
   ska::flat_hash_set<const c10::StorageImpl*> foreign_index_;
   std::size_t next_foreign_ = 0;
@@ -173,6 +151,8 @@ Cpu& instance() {
 }  // namespace
 
 Device& cpu() { return instance(); }
+
+c10::Allocator& cpu_allocator() { return instance(); }
 
 Uncounted::Uncounted() : before_(std::exchange(uncounted, true)) {}
 Uncounted::~Uncounted() { uncounted = before_; }

@@ -1,6 +1,11 @@
 #pragma once
 
+#include <c10/core/Allocator.h>
+
 namespace dtr::device {
+
+// Wraps the allocator that PyTorch has when this is first called.
+c10::Allocator& cpu_allocator();
 
 // While one exists, this thread's CPU allocations are our own bookkeeping and do not count.
 class Uncounted {

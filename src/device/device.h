@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "device/call_statistics.h"
+#include "cost/call_statistics.h"
 #include "engine/types.h"
 
 namespace dtr::device {
@@ -22,8 +22,8 @@ using engine::Nanos;
 class Gate {
  public:
   virtual ~Gate() = default;
-  // True if `most` bytes now fit, false to let the allocation in regardless. Throws to refuse it,
-  // which it does only if not even `least` fit.
+  // True if `most` bytes may now fit, false to let the allocation in regardless. Throws to refuse
+  // it, which it does only if not even `least` fit.
   virtual bool admit(Bytes least, Bytes most) = 0;
   // An allocation that it was asked about has failed.
   virtual void withdraw(Bytes least) = 0;
@@ -44,6 +44,7 @@ class Device {
 
   // The gate is asked at `limit`. That may be above `promised`, the limit that the user has set.
   virtual void set_gate(Gate* gate, Bytes limit, Bytes promised) = 0;
+  virtual void set_budget_open(bool /*open*/) {}
   // Whether an allocation has passed the promised limit since the last call.
   virtual bool take_overshoot() = 0;
 
@@ -81,10 +82,10 @@ class Device {
   virtual bool is_written_by_graph(const c10::StorageImpl& /*storage*/) const { return false; }
 
   // The device decides, by what is known of the call, whether timing it is worth the time.
-  virtual Timer start_timer(const CallStatistics::Entry& known) = 0;
+  virtual Timer start_timer(const cost::CallStatistics::Entry& known) = 0;
   // Reports the time to `statistics`, now or on a later call; returns it if it is known now.
   virtual std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
-                                          CallStatistics& statistics) = 0;
+                                          cost::CallStatistics& statistics) = 0;
 
  private:
   c10::Device id_;

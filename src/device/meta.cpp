@@ -26,10 +26,10 @@ class Meta final : public MeteredDevice {
     return {nullptr, std::bit_cast<void*>(bytes), &release, c10::kMeta};
   }
 
-  Timer start_timer(const CallStatistics::Entry& /*known*/) override { return {}; }
+  Timer start_timer(const cost::CallStatistics::Entry& /*known*/) override { return {}; }
 
   std::optional<Nanos> stop_timer(Timer& /*timer*/, std::uint64_t /*signature*/,
-                                  CallStatistics& /*statistics*/) override {
+                                  cost::CallStatistics& /*statistics*/) override {
     return std::nullopt;
   }
 

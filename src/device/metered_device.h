@@ -49,6 +49,8 @@ class MeteredDevice : public Device {
  protected:
   // The allocator's own count, with Frees::kUnseen.
   virtual Bytes count_elsewhere() { return count_; }
+  // What the limit leaves, beyond all claims.
+  Bytes room() const { return limit_ - count_ - claimed_; }
   // REQUIRES: mutex_ is held.
   void recount();
 

@@ -16,4 +16,6 @@ inline constexpr Nanos kForever = std::numeric_limits<Nanos>::max();
 
 constexpr double to_seconds(Nanos time) { return static_cast<double>(time) * 1e-9; }
 
+constexpr Bytes round_up(Bytes bytes, Bytes unit) { return (bytes + unit - 1) / unit * unit; }
+
 }  // namespace dtr::engine

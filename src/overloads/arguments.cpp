@@ -9,7 +9,7 @@ namespace dtr::overloads {
 Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values,
                      Lifetime lifetime) {
   using Reference = c10::MaybeOwned<at::Tensor>;
-  checkpoint_tensor::for_each_tensor(values, [&](const at::Tensor& tensor, Place place) {
+  replay::for_each_tensor(values, [&](const at::Tensor& tensor, Place place) {
     const int position = positions_++;
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
     push_back({lifetime == Lifetime::kOutlastsKernel ? Reference::borrowed(tensor)
@@ -19,36 +19,36 @@ Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> valu
   });
 }
 
-void Arguments::mark() {
+void Arguments::grant() {
   for (Argument& argument : *this) {
-    argument.marked = argument.managed();
-    if (argument.marked != nullptr) ++argument.marked->kernels;
+    argument.granted = argument.tracked();
+    if (argument.granted != nullptr) ++argument.granted->kernels;
   }
 }
 
-void Arguments::watch_marked() {
+void Arguments::watch_granted() {
   for (Argument& argument : *this) {
-    if (argument.marked != nullptr)
-      argument.watched = checkpoint_tensor::watch_writes(*argument.marked);
+    if (argument.granted != nullptr)
+      argument.watched = checkpoint_tensor::watch_writes(*argument.granted);
   }
 }
 
-void Arguments::unmark() {
+void Arguments::revoke() {
   for (Argument& argument : *this) {
     // One that has turned plain meanwhile may be a held input, which needs the watch.
-    if (std::exchange(argument.watched, false) && argument.marked->value != nullptr) {
-      checkpoint_tensor::stop_watching(*argument.marked);
+    if (std::exchange(argument.watched, false) && argument.granted->value != nullptr) {
+      checkpoint_tensor::stop_watching(*argument.granted);
     }
-    if (argument.marked != nullptr) --std::exchange(argument.marked, nullptr)->kernels;
+    if (argument.granted != nullptr) --std::exchange(argument.granted, nullptr)->kernels;
   }
 }
 
-void Arguments::list_unmarked(std::vector<int>& positions) const {
+void Arguments::list_plain(std::vector<int>& positions) const {
   positions.clear();
   const Argument* next = begin();
   for (int position = 0; position < positions_; ++position) {
     const bool listed = next != end() && next->position == position;
-    if (!listed || next->marked == nullptr) positions.push_back(position);
+    if (!listed || next->granted == nullptr) positions.push_back(position);
     if (listed) ++next;
   }
 }

@@ -1,14 +1,14 @@
 #pragma once
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
-#include "checkpoint_tensor/stack.h"
 #include "overloads/operator_info.h"
+#include "replay/stack.h"
 
 namespace dtr::overloads {
 
 using checkpoint_tensor::CheckpointStorage;
-using checkpoint_tensor::Place;
 using engine::Bytes;
+using replay::Place;
 
 // Of the values that a call is given. A boxed kernel consumes those on its stack.
 enum class Lifetime : std::uint8_t { kEndsInKernel, kOutlastsKernel };
@@ -21,17 +21,18 @@ struct Argument {
   bool shape_only;
   bool write_prepared = false;
   bool watched = false;
-  // The storage whose `kernels` we have raised. The tensor's own may be replaced by the call.
-  CheckpointStorage* marked = nullptr;
+  // The storage that the kernel may read. The tensor's own may be replaced by the call.
+  CheckpointStorage* granted = nullptr;
   int input = -1;  // Its index among the engine's inputs.
 
   const at::Tensor& tensor() const { return *reference; }
   c10::TensorImpl& impl() const { return *tensor().unsafeGetTensorImpl(); }
   c10::StorageImpl* storage() const { return checkpoint_tensor::peek_storage(impl()); }
-  CheckpointStorage* managed() const { return CheckpointStorage::managed(storage()); }
+  CheckpointStorage* tracked() const { return CheckpointStorage::tracked(storage()); }
   bool is_on(c10::Device device) const {
     return storage() != nullptr && storage()->device() == device;
   }
+  bool is_overwritten() const { return written && granted != nullptr; }
   Bytes storage_bytes() const { return static_cast<Bytes>(storage()->nbytes()); }
 };
 
@@ -41,16 +42,16 @@ class Arguments : public c10::SmallVector<Argument, 4> {
   Arguments(const OperatorInfo& info, std::span<const c10::IValue> values, Lifetime lifetime);
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;
-  ~Arguments() { unmark(); }
+  ~Arguments() { revoke(); }
 
   // Lets the kernel read the checkpoint storages; see Note [Access from outside the dispatcher].
-  void mark();
-  void unmark();
-  // Until unmark, a kernel that takes a mutable pointer to a marked storage gets it for good.
-  void watch_marked();
+  void grant();
+  void revoke();
+  // Until revoke, a kernel that takes a mutable pointer to a granted storage gets it for good.
+  void watch_granted();
 
-  // The positions of all tensors that are not marked.
-  void list_unmarked(std::vector<int>& positions) const;
+  // The positions of all tensors that were plain when the others were granted.
+  void list_plain(std::vector<int>& positions) const;
 
   template <typename Predicate>
   bool any(Predicate predicate) const {

@@ -3,7 +3,7 @@
 namespace dtr::overloads {
 namespace {
 
-using checkpoint_tensor::for_each_tensor;
+using replay::for_each_tensor;
 
 double count_flops(const OperatorInfo& info, const Arguments& tensors, bool causal,
                    double result_elements) {
@@ -33,9 +33,9 @@ double count_flops(const OperatorInfo& info, const Arguments& tensors, bool caus
 
 }  // namespace
 
-device::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, bool causal,
-                           std::span<const c10::IValue> results) {
-  device::Work work;
+cost::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, bool causal,
+                         std::span<const c10::IValue> results) {
+  cost::Work work;
   double result_elements = 0;
   const auto moves = [&](const at::Tensor& tensor) {
     if (!is_ordinary(*tensor.unsafeGetTensorImpl())) return;

@@ -1,12 +1,12 @@
 // A guess at the work of a call that has not been timed.
 #pragma once
 
-#include "device/profile.h"
+#include "cost/profile.h"
 #include "overloads/arguments.h"
 
 namespace dtr::overloads {
 
-device::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, bool causal,
-                           std::span<const c10::IValue> results);
+cost::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, bool causal,
+                         std::span<const c10::IValue> results);
 
 }  // namespace dtr::overloads

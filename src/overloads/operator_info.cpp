@@ -7,9 +7,9 @@
 
 #include <utility>
 
-#include "checkpoint_tensor/stack.h"
 #include "engine/trace.h"
 #include "overloads/arguments.h"
+#include "replay/stack.h"
 
 namespace dtr::overloads {
 namespace {
@@ -77,7 +77,7 @@ bool may_overlap_itself(const c10::TensorImpl& impl) {
 // PyTorch refuses only the plainest such writes. In the others the last thread to arrive wins.
 bool writes_an_address_twice(const OperatorInfo& info, std::span<const c10::IValue> arguments) {
   bool found = false;
-  checkpoint_tensor::for_each_tensor(arguments, [&](const at::Tensor& tensor, auto place) {
+  replay::for_each_tensor(arguments, [&](const at::Tensor& tensor, auto place) {
     found = found || (info.declared_writes[place.argument] &&
                       may_overlap_itself(*tensor.unsafeGetTensorImpl()));
   });
@@ -88,7 +88,7 @@ bool writes_an_address_twice(const OperatorInfo& info, std::span<const c10::IVal
 bool computes_in_integers(const OperatorInfo& info, std::span<const c10::IValue> arguments) {
   bool integers = info.dtype == OperatorInfo::kAbsent || arguments[info.dtype].isNone() ||
                   c10::isIntegralType(arguments[info.dtype].toScalarType(), /*includeBool=*/true);
-  checkpoint_tensor::for_each_tensor(arguments, [&](const at::Tensor& tensor, auto /*place*/) {
+  replay::for_each_tensor(arguments, [&](const at::Tensor& tensor, auto /*place*/) {
     integers = integers && c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true);
   });
   return integers;

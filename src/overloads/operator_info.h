@@ -5,7 +5,7 @@
 #include <atomic>
 #include <span>
 
-#include "overloads/exceptions.h"
+#include "overloads/quirks.h"
 
 namespace dtr::overloads {
 

@@ -22,9 +22,10 @@
 
 #include <unordered_map>
 
+#include "checkpoint_tensor/kernel_scope.h"
 #include "overloads/call.h"
-#include "overloads/registration.h"
 #include "overloads/view.h"
+#include "runtime/interception.h"
 
 namespace dtr::overloads {
 namespace {
@@ -65,7 +66,7 @@ class UnboxedCall<Result(Self, Rest...)> final : public c10::OperatorKernel {
 
   Result operator()(c10::DispatchKeySet keys, Self self, Rest... rest) {
     keys = keys & checkpoint_tensor::kKeysBelow;
-    if (!is_needed()) return handle_.redispatch(keys, self, rest...);
+    if (!runtime::is_interception_needed()) return handle_.redispatch(keys, self, rest...);
     LentValues<1 + sizeof...(Rest)> arguments(self, rest...);
     c10::IValue result;
     const auto kernel = [&] {
@@ -77,7 +78,8 @@ class UnboxedCall<Result(Self, Rest...)> final : public c10::OperatorKernel {
         return std::span(&result, 1);
       }
     };
-    Call(info_, keys, arguments.values, Lifetime::kOutlastsKernel, kernel).run();
+    Call call{info_, keys, arguments.values, Lifetime::kOutlastsKernel, kernel};
+    run_call(call);
     if constexpr (std::is_reference_v<Result>) {
       return self;
     } else {
@@ -104,7 +106,7 @@ class UnboxedView<at::Tensor(const at::Tensor&, Rest...)> final : public c10::Op
     const auto kernel = [&] {
       return handle_.redispatch(keys & checkpoint_tensor::kKeysBelow, self, rest...);
     };
-    return is_needed() ? run_view_of(self, kernel) : kernel();
+    return runtime::is_interception_needed() ? run_view_of(self, kernel) : kernel();
   }
 
  private:

@@ -2,7 +2,7 @@
 // One boxed kernel would serve every operator. But boxing copies each tensor onto a stack, and the
 // first copy of a tensor that Python holds takes the GIL, as does dropping it. That costs as much
 // as all our own work on a small operator. So the operators with the commonest C++ signatures get a
-// kernel of that signature, which lends its arguments to the same Call.
+// kernel of that signature, which lends its arguments to the same run_call.
 #pragma once
 
 #include <optional>

@@ -2,29 +2,30 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "checkpoint_tensor/interception.h"
-#include "checkpoint_tensor/lock.h"
-#include "checkpoint_tensor/runtime.h"
+#include "checkpoint_tensor/kernel_scope.h"
 #include "checkpoint_tensor/write_watch.h"
+#include "locking/lock.h"
+#include "runtime/runtime.h"
+#include "runtime/writes.h"
 
 namespace dtr::overloads {
 namespace {
 
 using checkpoint_tensor::CheckpointTensorImpl;
 
-CheckpointStorage* managed_storage_of(const at::Tensor& tensor) {
-  return CheckpointStorage::managed(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
+CheckpointStorage* tracked_storage_of(const at::Tensor& tensor) {
+  return CheckpointStorage::tracked(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
 }
 
 // The checkpoint tensor to return in the result's place, if it needs one.
 std::optional<at::Tensor> wrap_alias(const at::Tensor& result) {
   const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-  CheckpointStorage* storage = managed_storage_of(result);
+  CheckpointStorage* storage = tracked_storage_of(result);
   if (storage == nullptr || CheckpointTensorImpl::is(impl) || !is_ordinary(impl))
     return std::nullopt;
   if (impl.autograd_meta() != nullptr) {  // We could not carry it over.
-    const checkpoint_tensor::Lock lock;
-    storage->runtime.keep(*storage);
+    const locking::Lock lock;
+    runtime::TrackedStorages::of(*storage).keep(*storage);
     return std::nullopt;
   }
   return at::Tensor(
@@ -36,8 +37,8 @@ std::optional<at::Tensor> wrap_alias(const at::Tensor& result) {
 void before_version_moves(const c10::TensorImpl& tensor) {
   if (checkpoint_tensor::kCanWatchWrites) return;
   c10::StorageImpl* storage = checkpoint_tensor::peek_storage(tensor);
-  if (storage != nullptr && CheckpointStorage::managed(storage) == nullptr) {
-    checkpoint_tensor::Runtime::before_write({&storage, 1});
+  if (storage != nullptr && CheckpointStorage::tracked(storage) == nullptr) {
+    runtime::before_outside_write(*storage);
   }
 }
 
@@ -46,7 +47,7 @@ void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::St
   for (const Argument& argument : tensors) {
     if (argument.written) before_version_moves(argument.impl());
   }
-  tensors.mark();
+  tensors.grant();
   {
     const checkpoint_tensor::KernelScope scope;
     info.handle.redispatchBoxed(keys, &stack);
@@ -56,19 +57,18 @@ void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::St
 
 at::Tensor run_view_of(const at::Tensor& base, c10::function_ref<at::Tensor()> kernel) {
   const checkpoint_tensor::KernelScope scope;
-  auto* storage = managed_storage_of(base);
+  auto* storage = tracked_storage_of(base);
   if (storage == nullptr) return kernel();
   ++storage->kernels;
-  const auto unmark = c10::make_scope_exit([&] { --storage->kernels; });
+  const auto revoke = c10::make_scope_exit([&] { --storage->kernels; });
   at::Tensor result = kernel();
   std::optional<at::Tensor> ours = wrap_alias(result);
   return ours ? std::move(*ours) : std::move(result);
 }
 
 void wrap_aliases(std::span<c10::IValue> results) {
-  checkpoint_tensor::for_each_tensor(results, [&](const at::Tensor& result, Place place) {
-    if (auto ours = wrap_alias(result))
-      checkpoint_tensor::put_tensor(results, place, std::move(*ours));
+  replay::for_each_tensor(results, [&](const at::Tensor& result, Place place) {
+    if (auto ours = wrap_alias(result)) replay::put_tensor(results, place, std::move(*ours));
   });
 }
 

@@ -6,7 +6,7 @@
 
 namespace dtr::overloads {
 
-// Runs an operator that reads no data. Views share their base's storage, so they need no record,
+// Runs an operator that reads no data. Views share their base's storage, so they need no recipe,
 // and the base may stay evicted.
 void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 

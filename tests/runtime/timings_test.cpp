@@ -1,9 +1,9 @@
-#include "device/call_statistics.h"
+#include "cost/call_statistics.h"
 
 #include <catch2/catch.hpp>
 
 TEST_CASE("a cost follows the typical time, and neither the first run nor an outlier") {
-  dtr::device::CallStatistics statistics;
+  dtr::cost::CallStatistics statistics;
   statistics.add_timing(1, 90'000);
   statistics.add_timing(1, 800);
   CHECK(statistics.find(1).cost == 800);
@@ -14,7 +14,7 @@ TEST_CASE("a cost follows the typical time, and neither the first run nor an out
 }
 
 TEST_CASE("replays correct a cost by a factor, which outlasts a change of the operator's speed") {
-  dtr::device::CallStatistics statistics;
+  dtr::cost::CallStatistics statistics;
   statistics.add_timing(1, 1000);
   CHECK(statistics.find(1).replay_cost() == 1000);
   for (int run = 0; run < 200; ++run) statistics.add_replay_timing(1, 1500);

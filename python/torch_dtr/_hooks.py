@@ -1,0 +1,72 @@
+"""Every lasting change that the package makes to Python's side of the process.
+
+docs/design.md lists them, with those of the library.
+"""
+
+import atexit
+import functools
+import time
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ._native import _C
+
+_EXIT_PAUSE_SECONDS = 0.02
+
+
+def install() -> None:
+    _wrap_silent_writers()
+    register_optimizer_step_pre_hook(_before_update)
+    register_optimizer_step_post_hook(_after_update)
+    atexit.register(_let_autograd_finish)
+    whole = torch.UntypedStorage(1, device="cpu")
+    _C.learn_storage_slices(whole, whole[0:1])
+
+
+def _wrap_silent_writers() -> None:
+    """Two methods of torch's endanger a replay's inputs, and tell nobody."""
+    resize, export = torch.UntypedStorage.resize_, torch.Tensor.__dlpack__
+
+    # FSDP frees weights this way while results computed from them may be evicted.
+    @functools.wraps(resize)
+    def resize_announced(self: torch.UntypedStorage, size: int) -> Any:
+        _C.before_resize(self)
+        return resize(self, size)
+
+    # Another library can then write the tensor's memory.
+    @functools.wraps(export)
+    def export_announced(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        capsule = export(self, *args, **kwargs)
+        _C.note_exposed(self)
+        return capsule
+
+    torch.UntypedStorage.resize_ = resize_announced  # type: ignore[assignment, method-assign]
+    torch.Tensor.__dlpack__ = export_announced  # type: ignore[assignment, method-assign]
+
+
+def _before_update(_: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling():
+        return
+    # A closure runs the model, whose results must stay evictable.
+    if not any(callable(argument) for argument in (*args[1:], *kwargs.values())):
+        _C.on_update_begins()
+
+
+def _after_update(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _C.on_update_ends()
+
+
+def _let_autograd_finish() -> None:
+    """A GPU's autograd thread cleans up after backward() has returned, and needs the GIL for that.
+
+    If the interpreter is exiting by then, the process aborts. That is so in plain PyTorch too, but
+    a program would blame its budget.
+    """
+    if torch.cuda.is_initialized():
+        time.sleep(_EXIT_PAUSE_SECONDS)

@@ -1,0 +1,100 @@
+#include "api/internal.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+
+#include "checkpoint_tensor/exposure.h"
+#include "checkpoint_tensor/kernel_scope.h"
+#include "hooks/operators.h"
+#include "overloads/call.h"
+#include "runtime/autograd_clock.h"
+#include "runtime/writes.h"
+
+namespace dtr::internal {
+namespace {
+
+using locking::Lock;
+using runtime::Runtime;
+
+std::uint64_t (*task_hook)() = [] { return std::uint64_t{0}; };
+
+// An optimizer that runs from a hook is part of the backward pass, and a thread without a budget
+// has no steps that we know of.
+void tell_steps(void (runtime::StepTracker::*event)()) {
+  if (!checkpoint_tensor::is_intercepting() || runtime::is_in_backward()) return;
+  const Lock lock;
+  for (Runtime* runtime : Runtime::all()) {
+    if (runtime->is_active()) (runtime->steps().*event)();
+  }
+}
+
+int count_devices(c10::DeviceType type) {
+  // The hooks come first: where there is no GPU, FakeTensorMode installs a guard that claims one.
+  if (type == c10::kCUDA && !at::hasCUDA()) return 0;
+  return c10::impl::hasDeviceGuardImpl(type) ? c10::impl::getDeviceGuardImpl(type)->deviceCount()
+                                             : 0;
+}
+
+}  // namespace
+
+void set_interpreter_hooks(const InterpreterHooks& hooks) {
+  runtime::set_refusal_hook(hooks.make_refusal);
+  locking::set_blocking_hook(hooks.block_on);
+  task_hook = hooks.current_task;
+}
+
+std::uint64_t current_task() {
+  DTR_REQUIRE(!locking::is_locked());
+  return task_hook();
+}
+
+void before_resize(const c10::Storage& storage) {
+  if (Runtime::any_active()) runtime::before_outside_write(*storage.unsafeGetStorageImpl());
+}
+
+void note_exposed(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  const Lock lock;
+  if (storage) checkpoint_tensor::note_exposed(*storage.unsafeGetStorageImpl());
+}
+
+void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice) {
+  checkpoint_tensor::learn_storage_slices(whole, slice);
+}
+
+void on_update_begins() { tell_steps(&runtime::StepTracker::on_update_begins); }
+void on_update_ends() { tell_steps(&runtime::StepTracker::on_update_ends); }
+
+void flush_logs() {
+  const Lock lock;
+  for (Runtime* runtime : Runtime::all()) runtime->scopes().flush_logs();
+}
+
+void set_evict_after_every_call(bool on) { overloads::set_evict_after_every_call(on); }
+
+std::string describe_operator(const std::string& name) { return hooks::describe_operator(name); }
+
+std::int64_t history_size() {
+  const Lock lock;
+  std::size_t size = 0;
+  for (Runtime* runtime : Runtime::all()) {
+    size += runtime->engine().values().size() + runtime->engine().operator_count();
+  }
+  return static_cast<std::int64_t>(size);
+}
+
+c10::Device resolve_device(std::optional<c10::Device> device) {
+  if (!device) {
+    const auto accelerator = at::accelerator::getAccelerator();
+    device = accelerator && count_devices(*accelerator) > 0 ? *accelerator : c10::kCPU;
+  }
+  if (device->is_cpu() || device->is_meta()) return device->type();
+  const int count = count_devices(device->type());
+  if (count == 0 || device->index() >= count) {
+    throw std::invalid_argument(
+        c10::str("there is no device ", *device, "; this process has ", count, " of that type"));
+  }
+  return device->has_index() ? *device : c10::impl::getDeviceGuardImpl(device->type())->getDevice();
+}
+
+}  // namespace dtr::internal

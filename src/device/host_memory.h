@@ -1,0 +1,55 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <chrono>
+#include <mutex>
+
+#include "device/page_pool.h"
+
+namespace dtr::device {
+
+// The CPU's blocks and their sizes. Large ones come from the page pool while a budget is open, and
+// the rest from PyTorch's own allocator. See Note [Resident memory]. Thread-safe.
+class HostMemory {
+ public:
+  explicit HostMemory(c10::Allocator& base);
+
+  void set_budget_open(bool open);
+
+  // `room` is what the limit leaves after this block.
+  void* allocate(Bytes bytes, Bytes room);
+  // Returns its size, or 0 for a block of the base allocator that we never knew.
+  Bytes free(void* block);
+
+  // For a block that the base allocator gave out before we were loaded.
+  void remember(void* block, Bytes bytes);
+  bool knows(void* block);
+
+  // To be called around fork().
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  struct Block {
+    Bytes bytes : 63;
+    bool pooled : 1;
+  };
+
+  void* take_from_pool(Bytes bytes, Bytes room);
+  void cool_down_if_idle();
+
+  c10::Allocator& base_;
+  const bool uses_pool_;
+  std::mutex mutex_;
+  // A table, not a header before each block, because oneDNN frees through us the blocks that it
+  // allocated before we were loaded.
+  ska::flat_hash_map<void*, Block> blocks_;
+  PagePool pool_;
+  Bytes pool_peak_ = 0;
+  bool budget_open_ = false;
+  std::chrono::steady_clock::time_point closed_at_;
+};
+
+}  // namespace dtr::device

@@ -1,0 +1,68 @@
+// Note [Resident memory]
+// A limit on tensor bytes says little about the process if the C library keeps what is freed. Its
+// heap puts small, lasting objects between large blocks, and can then give none of them back:
+//
+//     cache = torch.cat([cache, token], 1)   # No hole that an earlier cache left is large enough.
+//
+// Mapping each tensor by itself would be exact, but pays a page fault for every page, every time.
+// So under a budget large blocks come from regions of our own, in which free space merges. Freed
+// pages are warm: still resident, and free to use again. When a block needs cold pages, as many
+// warm ones go back to the system as keeps the total within bounds.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+
+#include "engine/types.h"
+
+namespace dtr::device {
+
+using engine::Bytes;
+
+// Not thread-safe.
+class PagePool {
+ public:
+  static constexpr Bytes kAlignment = 64;
+
+  PagePool() = default;
+  PagePool(const PagePool&) = delete;
+  PagePool& operator=(const PagePool&) = delete;
+  ~PagePool();
+
+  // Null if no warm run of pages is large enough.
+  void* take_warm(Bytes bytes);
+  // Null if the system has no memory.
+  void* take(Bytes bytes);
+  void give_back(void* block, Bytes bytes);
+  // Returns warm pages to the system, the shortest runs first, until at most `bytes` are left.
+  void cool_down_to(Bytes bytes);
+
+  Bytes used_bytes() const { return used_bytes_; }
+  Bytes warm_bytes() const { return warm_bytes_; }
+
+ private:
+  using Address = std::intptr_t;
+  struct Run {
+    Bytes bytes;
+    bool warm;
+  };
+  using Runs = std::map<Address, Run>;
+  using BySize = std::set<std::pair<Bytes, Address>>;
+
+  Address find_mostly_warm(Bytes bytes) const;
+  bool add_region(Bytes bytes);
+  void* use(Address begin, Bytes bytes);
+  void cut_out(Address begin, Address end);
+  void add_run(Address begin, Bytes bytes, bool warm);
+  Runs::iterator remove_run(Runs::iterator run);
+
+  Runs free_;  // Neighbours that are both warm, or both cold, are one run.
+  BySize warm_;
+  BySize cold_;
+  std::map<Address, Bytes> regions_;
+  Bytes used_bytes_ = 0;
+  Bytes warm_bytes_ = 0;
+};
+
+}  // namespace dtr::device

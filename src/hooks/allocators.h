@@ -1,0 +1,13 @@
+#pragma once
+
+#include "device/accelerator.h"
+
+namespace dtr::hooks {
+
+// Makes ours PyTorch's CPU allocator, for good.
+void hook_cpu_allocator();
+// Sends the requests for this type of device to their device's supplier, if it has one, for good.
+// See Note [Hooking the allocator].
+void hook_allocator(device::Accelerator& device);
+
+}  // namespace dtr::hooks

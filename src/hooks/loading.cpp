@@ -1,0 +1,40 @@
+// What happens when the library is loaded, and around fork().
+#include <pthread.h>
+
+#include "device/cpu.h"
+#include "hooks/allocators.h"
+#include "hooks/operators.h"
+#include "replay/process_state.h"
+#include "runtime/runtime.h"
+
+namespace dtr::hooks {
+namespace {
+
+void before_fork() {
+  lock_operators();
+  locking::lock_before_fork();
+  device::lock_cpu_allocator();
+}
+
+void after_fork() {
+  device::unlock_cpu_allocator();
+  locking::unlock_after_fork();
+  unlock_operators();
+}
+
+void after_fork_in_child() {
+  after_fork();
+  const locking::Lock lock;
+  replay::note_forked_child();
+  runtime::RunningKernel::forget_other_threads();
+  for (runtime::Runtime* runtime : runtime::Runtime::all()) runtime->after_fork_in_child();
+}
+
+// At load, so that the CPU's count includes the models that are built before the first budget.
+[[maybe_unused]] const bool kLoaded = [] {
+  hook_cpu_allocator();
+  return pthread_atfork(before_fork, after_fork, after_fork_in_child) == 0;
+}();
+
+}  // namespace
+}  // namespace dtr::hooks

@@ -1,0 +1,39 @@
+#include "hooks/set_data.h"
+
+#include "checkpoint_tensor/kernel_scope.h"
+#include "overloads/view.h"
+#include "runtime/tracked_storages.h"
+
+namespace dtr::hooks {
+namespace {
+
+bool before_set_data(const at::Tensor& self, const at::Tensor& from) {
+  if (auto* storage = runtime::CheckpointStorage::tracked(
+          checkpoint_tensor::peek_storage(*from.unsafeGetTensorImpl()))) {
+    const locking::Lock lock;
+    runtime::TrackedStorages::of(*storage).keep(*storage);
+  }
+  overloads::before_version_moves(*self.unsafeGetTensorImpl());
+  return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+}
+
+}  // namespace
+
+c10::OperatorHandle hook_set_data(std::vector<c10::RegistrationHandleRAII>& registrations) {
+  using Key = c10::DispatchKey;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  const auto op = dispatcher.findSchemaOrThrow("aten::_has_compatible_shallow_copy_type", "");
+  // Autograd's keys come first, and inference tensors have only their backend's.
+  for (const Key key : {Key::AutogradCPU, Key::AutogradCUDA, Key::AutogradXPU, Key::AutogradMPS,
+                        Key::AutogradPrivateUse1, Key::AutogradMeta, Key::CPU, Key::CUDA, Key::XPU,
+                        Key::MPS, Key::PrivateUse1, Key::Meta, checkpoint_tensor::kDispatchKey}) {
+    if (op.hasKernelForDispatchKey(key)) continue;
+    registrations.push_back(dispatcher.registerImpl(
+        op.operator_name(), key,
+        c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(before_set_data)), std::nullopt,
+        nullptr, "torch_dtr"));
+  }
+  return op;
+}
+
+}  // namespace dtr::hooks

@@ -1,0 +1,105 @@
+#include "locking/lock.h"
+
+#include <utility>
+#include <vector>
+
+#include "engine/contract.h"
+
+namespace dtr::locking {
+namespace {
+
+// No holder that is running comes near this, and a program that waits this long does not seem hung.
+constexpr Patience kAllocationPatience(250);
+
+struct Shared {
+  WatchedMutex mutex;
+  std::vector<std::function<void()>> put_off;
+  std::vector<std::pair<void*, void (*)(void*)>> to_drop;
+};
+
+Shared& shared() {
+  static auto* const state = new Shared;  // Tensors die after static destructors have run.
+  return *state;
+}
+
+thread_local int depth = 0;
+
+void free_the_lock() {
+  Shared& state = shared();
+  while (!state.put_off.empty()) {
+    for (const auto& work : std::exchange(state.put_off, {})) work();
+  }
+  depth = 0;
+  if (state.to_drop.empty()) return state.mutex.unlock();
+  const auto dropped = std::exchange(state.to_drop, {});
+  state.mutex.unlock();
+  for (const auto& [object, drop] : dropped) drop(object);
+}
+
+void leave_one_level() {
+  if (depth > 1) {
+    --depth;
+  } else {
+    free_the_lock();
+  }
+}
+
+}  // namespace
+
+Lock::Lock() {
+  if (depth == 0) shared().mutex.lock();
+  ++depth;
+}
+
+Lock::~Lock() { leave_one_level(); }
+
+AllocationLock::AllocationLock()
+    : held_(depth > 0 || shared().mutex.lock_unless_stalled(kAllocationPatience)) {
+  if (held_) ++depth;
+}
+
+AllocationLock::~AllocationLock() {
+  if (held_) leave_one_level();
+}
+
+Unlocked::Unlocked() : depth_(depth) {
+  DTR_REQUIRE(depth_ > 0);
+  free_the_lock();
+}
+
+Unlocked::~Unlocked() {
+  shared().mutex.lock();
+  depth = depth_;
+}
+
+bool is_locked() { return depth > 0; }
+
+bool is_outermost_lock() { return depth == 1; }
+
+void when_at_rest(std::function<void()> work) {
+  DTR_REQUIRE(is_locked());
+  if (is_outermost_lock()) {
+    work();
+  } else {
+    shared().put_off.push_back(std::move(work));
+  }
+}
+
+void drop_later(void* object, void (*drop)(void*)) {
+  DTR_REQUIRE(is_locked());
+  shared().to_drop.emplace_back(object, drop);
+}
+
+void catch_up() {
+  if (!shared().put_off.empty() || !shared().to_drop.empty()) const Unlocked moment;
+}
+
+void lock_before_fork() {
+  if (depth++ == 0) shared().mutex.lock();
+}
+
+void unlock_after_fork() {
+  if (--depth == 0) shared().mutex.unlock();
+}
+
+}  // namespace dtr::locking

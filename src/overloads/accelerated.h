@@ -1,0 +1,21 @@
+// What a call needs only on an accelerator, whose kernels run later.
+#pragma once
+
+#include "overloads/call.h"
+
+namespace dtr::overloads {
+
+// See Note [Work that the program does not know of].
+void await_own_work(const Call& call, const Circumstances& circumstances,
+                    const c10::Stream& stream);
+
+// For these two see Note [Convolution engines]. The first is all zeros for any other call.
+replay::Recipe::Convolution describe_convolution(const Call& call,
+                                                 const Circumstances& circumstances);
+bool would_be_replayed_elsewhere(const Call& call, const Circumstances& circumstances);
+
+// For a call that is being captured in a graph.
+void note_graph_writes(const Call& call, std::span<const c10::IValue> results,
+                       device::Device& device);
+
+}  // namespace dtr::overloads

@@ -1,0 +1,252 @@
+#include "overloads/open_call.h"
+
+#include "checkpoint_tensor/write_watch.h"
+#include "overloads/accelerated.h"
+#include "overloads/estimates.h"
+#include "overloads/gradients.h"
+#include "overloads/view.h"
+#include "runtime/convolutions.h"
+#include "runtime/writes.h"
+
+namespace dtr::overloads {
+
+using runtime::TrackedStorages;
+
+void OpenCall::prepare() {
+  enter();
+  // While the lock was free, another thread may have changed an input. Then all is done again.
+  for (;;) {
+    if (circumstances_.reads_checkpoints) keep_unmanageable_inputs();
+    if (!checkpoint_tensor::kCanWatchWrites) prepare_unwatched_writes();
+    classify_and_prepare_writes();
+    lock_inputs();
+    if (are_inputs_current()) break;
+    unlock_inputs();
+  }
+  if (const auto& stream = circumstances_.stream) {
+    await_own_work(call_, circumstances_, *stream);
+  }
+  runtime::renew_backward_on_this_thread();
+  call_.tensors.grant();
+  if (!call_.info.trusted) call_.tensors.watch_granted();
+  if (call_.info.may_write) begin_overwriting();
+  stage_ = Stage::kKernelMayRun;
+}
+
+void OpenCall::enter() {
+  for (const Argument& argument : call_.tensors) {
+    if (argument.storage() != nullptr && !argument.shape_only) {
+      running_.add(argument.storage(), argument.written);
+    }
+  }
+  stage_ = Stage::kEntered;
+  runtime_.enter(circumstances_.position, circumstances_.reads_checkpoints);
+  for (const Argument& argument : call_.tensors) {
+    if (!argument.shape_only && argument.tracked() == nullptr &&
+        argument.is_on(circumstances_.device)) {
+      runtime_.device().notice(*argument.storage());
+    }
+  }
+  from_gradients_ = follows_from_gradients(call_, circumstances_);
+  if (from_gradients_ && call_.info.may_write) mark_writes_as_from_gradients(call_, circumstances_);
+}
+
+// Eviction relies on one engine seeing every use of a storage, in the order of one stream.
+void OpenCall::keep_unmanageable_inputs() {
+  for (const Argument& argument : call_.tensors) {
+    CheckpointStorage* storage = argument.tracked();
+    if (storage == nullptr || argument.shape_only) continue;
+    if (&storage->owner != &runtime_.storages() || circumstances_.capturing ||
+        call_.info.has(kKeepsArguments) ||
+        checkpoint_tensor::Slot::of(*storage->value).stream != circumstances_.stream) {
+      TrackedStorages::of(*storage).keep(*storage);
+    }
+  }
+}
+
+// Stands in for watching storages: for tensors whose version moves without a write to their data,
+// and for blank ones that a custom operator may be about to fill without saying so.
+void OpenCall::prepare_unwatched_writes() {
+  for (const Argument& argument : call_.tensors) {
+    if (CheckpointStorage* storage = argument.tracked();
+        storage != nullptr && !call_.info.trusted &&
+        storage->value.load()->producer->inputs.empty()) {
+      TrackedStorages::of(*storage).hand_over(*storage);
+    }
+    if (argument.written && checkpoint_tensor::has_left_its_base(argument.tensor())) {
+      before_version_moves(*argument.tensor()._base().unsafeGetTensorImpl());
+    }
+  }
+  if (call_.info.has(kKeepsArguments) && call_.info.name.starts_with("aten::set_")) {
+    before_version_moves(call_.tensors.front().impl());
+  }
+}
+
+// A recorded write to a checkpoint storage makes a new version of it. Any other write needs the old
+// contents made safe, which can turn further arguments plain: hence the loop.
+void OpenCall::classify_and_prepare_writes() {
+  for (;;) {
+    // What dropped history held must be gone before room is made, or a simulation evicts otherwise.
+    locking::catch_up();
+    if (verdict_ == Verdict::kRecorded) verdict_ = classify(call_, circumstances_, from_gradients_);
+    if (!call_.info.may_write) return;
+    c10::SmallVector<c10::StorageImpl*, 4> storages;
+    for (Argument& argument : call_.tensors) {
+      if (!argument.written || argument.write_prepared || argument.storage() == nullptr) continue;
+      if (verdict_ == Verdict::kRecorded && argument.tracked() != nullptr) continue;
+      argument.write_prepared = true;
+      storages.push_back(argument.storage());
+    }
+    if (storages.empty()) return;
+    runtime::before_write(storages);
+  }
+}
+
+void OpenCall::lock_inputs() {
+  for (Argument& argument : call_.tensors) {
+    CheckpointStorage* storage = argument.tracked();
+    if (storage == nullptr || argument.shape_only) continue;
+    std::size_t& index = storage->input_hint;
+    if (index >= inputs_.size() || inputs_[index] != storage->value) {
+      index = inputs_.size();
+      inputs_.push_back(storage->value);
+    }
+    argument.input = static_cast<int>(index);
+  }
+  if (verdict_ == Verdict::kRecorded) {
+    Recording& recording = recording_.emplace(call_, circumstances_, inputs_);
+    if (call_.info.may_write && !recording.copy_written_inputs())
+      verdict_ = Verdict::kNoRoomForCopy;
+  }
+  // No plan knows the signature 0, so none replays anything during capture.
+  runtime_.ledger().begin_call(inputs_, circumstances_.capturing ? 0 : circumstances_.signature);
+  stage_ = Stage::kInputsLocked;
+}
+
+// Also waits for the replays that read what the kernel will overwrite.
+bool OpenCall::are_inputs_current() {
+  if (recording_ && verdict_ != Verdict::kRecorded) return false;
+  if (inputs_.empty()) return true;
+  if (call_.info.may_write) {
+    c10::SmallVector<c10::StorageImpl*, 4> written;
+    for (const Argument& argument : call_.tensors) {
+      if (argument.written && argument.tracked() != nullptr) written.push_back(argument.storage());
+    }
+    runtime::RunningKernel::await_replays(written);
+  }
+  return std::ranges::all_of(call_.tensors, [&](const Argument& argument) {
+    if (argument.input < 0 || std::cmp_greater_equal(argument.input, inputs_.size())) return true;
+    const CheckpointStorage* storage = argument.tracked();
+    return storage != nullptr && storage->value == inputs_[argument.input];
+  });
+}
+
+void OpenCall::unlock_inputs() {
+  recording_.reset();
+  runtime_.ledger().abandon_call(inputs_);
+  stage_ = Stage::kEntered;
+  inputs_.clear();
+  for (Argument& argument : call_.tensors) argument.input = -1;
+}
+
+void OpenCall::begin_overwriting() {
+  for (const Argument& argument : call_.tensors) {
+    if (argument.is_overwritten()) runtime_.ledger().begin_overwrite(*inputs_[argument.input]);
+  }
+}
+
+void OpenCall::finish(FirstRun& run) {
+  wrap_aliases(run.results);
+  const NewResults found =
+      find_new_results(call_, circumstances_, run.results, recording_.has_value(), from_gradients_);
+  if (circumstances_.capturing) note_graph_writes(call_, run.results, runtime_.device());
+  runtime_.limiter().count_overshoot();
+  if (recording_) {
+    verdict_ = running_.is_spoiled() ? Verdict::kConcurrentWrite
+               : run.fell_back       ? Verdict::kFellBack
+                                     : recording_->review(found);
+  }
+  count_verdict(found);
+
+  // Reused, so that its vectors allocate nothing. The lock is not freed while it is in use.
+  static auto& info = *new engine::CallInfo;
+  info.name = call_.info.name;
+  info.signature = circumstances_.signature;
+  info.cost = learn_cost(run, found.bytes);
+  info.replay_scratch = 0;
+  info.untracked_results = found.bytes;
+  if (runtime_.engine().is_traced()) call_.tensors.list_plain(info.constant_positions);
+
+  if (recording_ && verdict_ == Verdict::kRecorded) {
+    recording_->complete(found, run.results, info);
+    stage_ = Stage::kEnded;
+    recording_->copy_exposed_inputs();
+  } else {
+    runtime_.ledger().end_call(inputs_, {}, info, {}, nullptr);
+    stage_ = Stage::kEnded;
+    hand_over_written();
+    pack_low(found);
+  }
+}
+
+// Returns what a replay is expected to take.
+engine::Nanos OpenCall::learn_cost(FirstRun& run, Bytes result_bytes) {
+  cost::CallStatistics& statistics = runtime_.call_statistics();
+  std::optional<engine::Nanos> time;
+  cost::CallStatistics::Entry learned = circumstances_.known;
+  if (!circumstances_.capturing) {
+    time = runtime_.device().stop_timer(run.timer, circumstances_.signature, statistics);
+    learned = statistics.add_call(circumstances_.signature, result_bytes);
+  }
+  if (!time && learned.timings > 0) time = learned.cost;
+  const engine::Nanos cost =
+      learned.timings > 0 ? learned.replay_cost()
+                          : runtime_.settings().profile->estimate(estimate_work(
+                                call_.info, call_.tensors, circumstances_.causal, run.results));
+  runtime_.scopes().unreported().compute_seconds += engine::to_seconds(time.value_or(cost));
+
+  using Phase = runtime::StepTracker::Phase;
+  const Phase phase = runtime_.steps().phase();
+  const bool is_forward =
+      phase == Phase::kNoGraph || phase == Phase::kForward || circumstances_.position.extends_graph;
+  runtime_.limiter().slowdown().add_first_run(cost, is_forward);
+  return cost;
+}
+
+void OpenCall::count_verdict(const NewResults& found) {
+  runtime::VerdictTally& tally = runtime_.limiter().verdicts();
+  if (!recording_) return tally.add(verdict_, found.bytes);
+  tally.add(verdict_, found.adoptable_bytes);
+  tally.add(Verdict::kSmall, found.small_bytes);
+  tally.add(Verdict::kSpecialTensor, found.bytes - found.adoptable_bytes - found.small_bytes);
+}
+
+// These were placed as if they would be movable; see Note [A full card].
+void OpenCall::pack_low(const NewResults& unadopted) {
+  if (!circumstances_.stream) return;
+  for (const NewResult& result : unadopted.adoptable) {
+    c10::StorageImpl& storage = *checkpoint_tensor::peek_storage(*result.impl);
+    runtime_.placer()->pack_low(storage._mutable_data_ptr_no_checks(), result.bytes());
+  }
+}
+
+void OpenCall::hand_over_written() {
+  for (const Argument& argument : call_.tensors) {
+    if (!argument.is_overwritten()) continue;
+    engine::Value* value = argument.granted->value;
+    if (value != nullptr) runtime_.storages().hand_over_in_place(*value);
+  }
+}
+
+OpenCall::~OpenCall() {
+  if (stage_ == Stage::kNew) return;
+  if (stage_ == Stage::kInputsLocked || stage_ == Stage::kKernelMayRun) {
+    runtime_.ledger().abandon_call(inputs_);
+  }
+  if (stage_ == Stage::kKernelMayRun) hand_over_written();  // The kernel may have got halfway.
+  call_.tensors.revoke();
+  recording_.reset();
+  runtime_.leave();
+}
+
+}  // namespace dtr::overloads

@@ -1,0 +1,106 @@
+#include "runtime/ledger.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "engine/contract.h"
+
+namespace dtr::runtime {
+
+void Ledger::begin_call(Values inputs, std::uint64_t signature) {
+  report();
+  const std::int64_t replays = engine_.counters().recomputed_ops;
+  try {
+    engine_.begin_call(inputs, signature);
+  } catch (...) {
+    pass_over();
+    throw;
+  }
+  if (engine_.counters().recomputed_ops != replays) pass_over();
+}
+
+void Ledger::end_call(Values inputs, Values held_inputs, engine::CallInfo& info,
+                      std::span<engine::NewValue> results,
+                      std::unique_ptr<engine::Payload> recipe) {
+  if (engine_.is_traced()) read(info.allocations);
+  for (const engine::NewValue& result : results) {
+    if (result.overwrites < 0) level_ -= result.bytes;
+  }
+  engine_.end_call(inputs, held_inputs, info, results, std::move(recipe));
+}
+
+void Ledger::abandon_call(Values inputs) {
+  pass_over();
+  engine_.abandon_call(inputs);
+}
+
+void Ledger::off_the_record(c10::function_ref<void()> work) {
+  report();
+  const auto resume = c10::make_scope_exit([&] { pass_over(); });
+  work();
+}
+
+void Ledger::keep(engine::Value& value) {
+  DTR_REQUIRE(value.resident);
+  report();
+  note_given_up(value.bytes);
+  engine_.keep(value);
+}
+
+void Ledger::hand_over(engine::Value& value) {
+  DTR_REQUIRE(value.resident);
+  report();
+  note_given_up(value.bytes);
+  engine_.hand_over(value);
+}
+
+bool Ledger::evict(engine::Value& value) {
+  report();
+  return engine_.evict(value);
+}
+
+void Ledger::release(engine::Value& value) {
+  if (!value.external) report();
+  engine_.release(value);
+}
+
+void Ledger::on_freed(Bytes bytes) {
+  if (engine_.is_traced()) device_.discount(bytes);
+}
+
+void Ledger::note_backward() {
+  report();
+  engine_.note_backward();
+}
+
+void Ledger::note_step() {
+  synchronize();
+  engine_.note_step();
+}
+
+void Ledger::set_policy(std::unique_ptr<engine::Policy> policy) {
+  if (!engine_.is_traced()) synchronize();
+  engine_.set_policy(std::move(policy));
+  reported_ = -1;  // The new policy has not heard the level yet.
+}
+
+Bytes Ledger::synchronize() {
+  const Bytes before = level_;
+  read(highs_);
+  if (highs_.empty() && level_ == reported_) return level_;
+  for (Bytes& high : highs_) high += before;
+  reported_ = level_;
+  engine_.note_untracked(highs_, level_);
+  return level_;
+}
+
+void Ledger::pass_over() {
+  if (engine_.is_traced()) read(highs_);
+}
+
+// The engine counts these bytes as untracked by itself.
+void Ledger::note_given_up(Bytes bytes) {
+  level_ += bytes;
+  reported_ += bytes;
+}
+
+}  // namespace dtr::runtime

@@ -1,0 +1,72 @@
+// Note [The ledger]
+// A simulation evicts what the run evicted only if the trace shows every allocation. So between its
+// own events the engine must hear how the memory outside it has moved, and must not hear of what
+// replays allocate, which a simulation does for itself:
+//
+//     noise = torch.randn(n)   # No call that we see. Reported as untracked, before the next event.
+//     y = x + noise            # x is recomputed first. That is passed over.
+//
+// Every event therefore reaches the engine through this class.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <vector>
+
+#include "device/device.h"
+#include "engine/engine.h"
+
+namespace dtr::runtime {
+
+using engine::Bytes;
+
+// All members need the lock. Those that may replay free it meanwhile. Engine has their contracts.
+class Ledger {
+ public:
+  using Values = std::span<engine::Value* const>;
+
+  Ledger(engine::Engine& engine, device::Device& device) : engine_(engine), device_(device) {}
+
+  void begin_call(Values inputs, std::uint64_t signature);
+  void begin_overwrite(engine::Value& input) { engine_.begin_overwrite(input); }
+  void lock(engine::Value& value) { engine_.lock(value); }
+  void unlock(engine::Value& value) { engine_.unlock(value); }
+  // Fills in info.allocations.
+  void end_call(Values inputs, Values held_inputs, engine::CallInfo& info,
+                std::span<engine::NewValue> results, std::unique_ptr<engine::Payload> recipe);
+  void abandon_call(Values inputs);
+
+  // Runs `work`, whose allocations are no part of the trace: it recomputes or moves values.
+  void off_the_record(c10::function_ref<void()> work);
+  // REQUIRES for both: the value is resident.
+  void keep(engine::Value& value);
+  void hand_over(engine::Value& value);
+  bool evict(engine::Value& value);
+  void release(engine::Value& value);
+  // The engine has freed these bytes.
+  void on_freed(Bytes bytes);
+
+  void note_backward();
+  void note_step();
+  void set_policy(std::unique_ptr<engine::Policy> policy);
+  // Brings the engine up to date even if nothing reads the trace, as something is about to. Returns
+  // the untracked bytes.
+  Bytes synchronize();
+  // Brings the trace up to date, if there is one.
+  void report() {
+    if (engine_.is_traced()) synchronize();
+  }
+
+ private:
+  void read(std::vector<Bytes>& highs) { level_ = device_.read(highs) - engine_.resident_bytes(); }
+  void pass_over();
+  void note_given_up(Bytes bytes);
+
+  engine::Engine& engine_;
+  device::Device& device_;
+  Bytes level_ = 0;     // The untracked bytes, as of the last reading.
+  Bytes reported_ = 0;  // What the engine takes them to be.
+  std::vector<Bytes> highs_;
+};
+
+}  // namespace dtr::runtime

@@ -1,0 +1,212 @@
+#include "runtime/limiter.h"
+
+#include <dtr/errors.h>
+
+#include "checkpoint_tensor/kernel_scope.h"
+#include "engine/sizes.h"
+#include "locking/lock.h"
+#include "runtime/autograd_clock.h"
+
+namespace dtr::runtime {
+namespace {
+
+using checkpoint_tensor::KernelScope;
+using engine::format_size;
+
+std::exception_ptr (*make_refusal)(std::string) = [](std::string message) {
+  return std::make_exception_ptr(BudgetExceeded(std::move(message)));
+};
+
+// A strict budget does not give up on a step that has lost less time than this.
+constexpr double kLeastThrashingNanos = 2e8;
+// Once a lenient budget is broken, it spends this many steps' time on holding it, and then
+// kAllowancePerRaise more before each further raise.
+constexpr double kBrokenAllowance = 0.75;
+constexpr double kAllowancePerRaise = 0.1;
+constexpr Bytes kRaisesToEvictNothing = 16;
+
+}  // namespace
+
+void set_refusal_hook(std::exception_ptr (*make)(std::string)) { make_refusal = make; }
+
+void Limiter::reset() {
+  const Scope* scope = scopes_.governing();
+  set_limit(scope == nullptr ? engine::kNoLimit : scope->settings.limit);
+  if (card_ != nullptr) set_limit(card_->choose_working_limit());
+}
+
+// The margin that is left for holes is a wish, and no reason to refuse anything.
+void Limiter::drop_margin_for(Bytes request) {
+  const Bytes limit = scopes_.governing()->settings.limit;
+  if (engine_.limit() >= limit) return;
+  // A request that fails even so teaches nothing about later steps.
+  if (device_.bytes_in_use() <= limit - request) card_->give_up_margin();
+  set_limit(limit);
+}
+
+void Limiter::set_limit(Bytes limit) {
+  engine_.set_limit(limit);
+  const Scope* scope = scopes_.governing();
+  device_.set_gate(this, limit, scope != nullptr ? scope->settings.limit : engine::kNoLimit);
+}
+
+void Limiter::begin_step() {
+  slowdown_.begin_step(engine_.next_id());
+  verdicts_ = {};
+  extra_allowance_ = 0;
+  if (!std::exchange(under_pressure_, false)) outgrown_limit_ = -1;
+  // Takes up what has been learned of the card, unless the limit has been raised.
+  if (card_ != nullptr && engine_.limit() <= scopes_.governing()->settings.limit) reset();
+}
+
+Bytes Limiter::excess_of(Bytes bytes) const {
+  if (engine_.limit() == engine::kNoLimit) return 0;
+  const Bytes room = engine_.limit() - device_.bytes_in_use();
+  return room >= bytes ? 0 : std::min(bytes, engine::kNoLimit / 2) - room;
+}
+
+// Training has much to evict, and letting go of history can take that away for the rest of the
+// step. So there it must fit with a little to spare, and is not asked again once it has not.
+bool Limiter::would_fit_plainly(Bytes bytes) {
+  constexpr Bytes kSpareParts = 100;
+  if (steps_.has_graph() && outgrown_limit_ == engine_.limit()) return false;
+  const Bytes spare = steps_.has_graph() ? engine_.limit() / kSpareParts : 0;
+  const Bytes evicted = std::max<Bytes>(engine_.recomputable_bytes() - engine_.resident_bytes(), 0);
+  return excess_of(bytes) + evicted + spare <= held_.count_abandoned();
+}
+
+// See Note [Never worse than no budget].
+bool Limiter::let_go_instead_of_evicting(Bytes bytes) {
+  if (excess_of(bytes) == 0) return false;
+  device_.sweep(true);
+  if (excess_of(bytes) == 0) return false;
+  return (would_fit_plainly(bytes) && history_.let_go_of(excess_of(bytes))) ||
+         history_.trim_before_evicting();
+}
+
+// Makes room for `most` bytes if it can. False if not even `least` fit.
+bool Limiter::evict_for(Bytes least, Bytes most) {
+  if (excess_of(most) == 0) return true;
+  device_.sweep(true);
+  under_pressure_ = true;
+  outgrown_limit_ = engine_.limit();
+  if (engine_.make_room(most)) return true;
+  drop_margin_for(least);
+  return excess_of(least) == 0;
+}
+
+// Where history is let go, its memory is freed as this returns, and the allocator then asks again.
+bool Limiter::admit(Bytes least, Bytes most) {
+  const locking::AllocationLock lock;
+  if (!lock || device_.is_capturing()) return false;
+  const bool may_let_go = locking::is_outermost_lock();
+  if (may_let_go && let_go_instead_of_evicting(most)) return true;
+  if (!evict_for(least, most)) {
+    if (may_let_go && history_.let_go_of(excess_of(least))) return true;
+    give_up(least, KernelScope::name());
+  }
+  return engine_.limit() != engine::kNoLimit && excess_of(most) == 0;
+}
+
+void Limiter::withdraw(Bytes least) {
+  const locking::AllocationLock lock;
+  if (lock && last_raise_.request == least && last_raise_.to == engine_.limit()) {
+    set_limit(std::exchange(last_raise_, {}).from);
+  }
+}
+
+void Limiter::shrink_to(Bytes limit) {
+  engine_.set_limit(limit);
+  while (let_go_instead_of_evicting(0)) {
+    locking::catch_up();
+    engine_.set_limit(limit);
+  }
+  static_cast<void>(engine_.make_room(0));
+}
+
+bool Limiter::make_room_for_copy(Bytes bytes) {
+  return excess_of(bytes) == 0 || (outgrown_limit_ == engine_.limit() && evict_for(bytes, bytes));
+}
+
+void Limiter::reserve(Bytes bytes, std::string_view op) {
+  if (bytes > 0 && !evict_for(bytes, bytes)) give_up(bytes, op);
+}
+
+void Limiter::give_up(Bytes bytes, std::string_view op) {
+  const std::string reason = describe_shortage(bytes, op);
+  const Bytes in_use = device_.bytes_in_use();
+  const Raise raise{bytes, engine_.limit(), in_use + std::min(bytes, engine::kNoLimit - in_use)};
+  raise_limit(raise.to, reason);
+  last_raise_ = raise;
+}
+
+void Limiter::check_thrashing(std::string_view op) {
+  if (!under_pressure_ || engine_.limit() == engine::kNoLimit) return;
+  const Settings& settings = scopes_.governing()->settings;
+  const double step = slowdown_.plain_cost();
+  const auto lost = static_cast<double>(slowdown_.lost());
+  const bool broken = engine_.limit() > settings.limit;
+  const double allowance =
+      std::min(settings.max_slowdown - 1, broken ? kBrokenAllowance : HUGE_VAL);
+  if (step == 0 || lost <= (allowance + extra_allowance_) * step) return;
+  if (!broken && lost < kLeastThrashingNanos) return;
+
+  const std::string reason =
+      c10::str("the limit of ", format_size(settings.limit), " on ", device_.id(),
+               " causes thrashing: when ", op,
+               " was due to run again, recomputation had made the "
+               "step more than ",
+               settings.max_slowdown, " times slower (max_slowdown), with ",
+               format_size(device_.bytes_in_use() - engine_.resident_bytes()),
+               " taken by tensors that cannot be recomputed");
+  raise_limit(engine_.limit() + engine_.recomputable_bytes() / kRaisesToEvictNothing + 1, reason);
+  extra_allowance_ = lost / step - std::min(allowance, kBrokenAllowance) + kAllowancePerRaise;
+}
+
+void Limiter::count_overshoot() {
+  if (device_.take_overshoot()) ++scopes_.unreported().overshoots;
+}
+
+// A strict budget refuses instead.
+void Limiter::raise_limit(Bytes limit, const std::string& reason) {
+  Scope& scope = *scopes_.governing();
+  if (scope.settings.strict && scopes_.is_binding()) refuse(reason);
+  set_limit(limit);
+  if (scopes_.is_binding() && !std::exchange(scope.warned, true)) {
+    TORCH_WARN("torch_dtr: ", reason, ". Going over the limit, as strict=False allows.");
+  }
+}
+
+void Limiter::refuse(const std::string& reason) {
+  slowdown_.forgive();
+  note_refusal();
+  const bool intercepted =
+      c10::impl::tls_is_dispatch_key_included(checkpoint_tensor::kDispatchKey) ||
+      KernelScope::active();
+  const std::exception_ptr refusal = make_refusal(
+      "torch_dtr: " + reason + ". Raise the limit, use a smaller batch, or pass strict=False." +
+      (intercepted ? ""
+                   : " Nothing that this thread computes can be evicted until it opens a budget of "
+                     "its own."));
+  KernelScope::note_shortage(refusal, KernelScope::Shortage::kRefusal);
+  std::rethrow_exception(refusal);
+}
+
+std::string Limiter::describe_shortage(Bytes request, std::string_view op) {
+  const Bytes in_use = device_.bytes_in_use();
+  const Bytes inputs = engine_.resident_bytes();
+  const std::string stayed = verdicts_.summarize();
+  return c10::str(
+      op.empty() ? "a new tensor" : op, " needs ", format_size(request), " on ", device_.id(),
+      op.empty() && !KernelScope::active() ? ", for torch.empty or the like" : "",
+      ", but the limit is ", format_size(scopes_.governing()->settings.limit),
+      " and nothing is left to evict. In use: ",
+      format_size(in_use - inputs - held_.copied_bytes()),
+      " in tensors that cannot be recomputed (weights, gradients, optimizer state, batches, "
+      "workspace, and what docs/limits.md lists), ",
+      format_size(inputs), " in the inputs of running operators, and ",
+      format_size(held_.copied_bytes()), " in copies of inputs that were overwritten",
+      stayed.empty() ? "" : ". Results of this step that could not be made evictable: ", stayed);
+}
+
+}  // namespace dtr::runtime

@@ -1,0 +1,99 @@
+// Note [Never worse than no budget]
+// Evicting can make a program need more memory at one moment than plain PyTorch ever does, as a
+// replay needs its inputs and its temporaries. So as long as the program would fit without us, room
+// is made by letting go of history, which leads back to exactly what plain PyTorch holds:
+//
+//     x = x * 0.9 + torch.randn(n)   # At the limit, the noise goes and x stays. Nothing is
+//     evicted.
+//
+// History goes again, as far as that needs no replay, before anything is refused.
+#pragma once
+
+#include <exception>
+#include <string>
+
+#include "runtime/card.h"
+#include "runtime/history.h"
+#include "runtime/slowdown_meter.h"
+#include "runtime/verdict.h"
+
+namespace dtr::runtime {
+
+// Replaces dtr::BudgetExceeded as the error for a limit that cannot be met.
+void set_refusal_hook(std::exception_ptr (*make)(std::string message));
+
+// Holds the limit, and decides what happens when it cannot be held, or only by thrashing.
+// All public members need the lock.
+class Limiter final : private device::Gate {
+ public:
+  Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes,
+          checkpoint_tensor::HeldInputs& held, History& history, const StepTracker& steps,
+          Card* card)
+      : engine_(engine),
+        device_(device),
+        scopes_(scopes),
+        held_(held),
+        history_(history),
+        steps_(steps),
+        card_(card) {}
+
+  // Takes up the governing scope's limit, forgetting any that it had to raise.
+  void reset();
+  void begin_step();
+  // Comes as near to a new limit as it can, and refuses nothing. May free the lock.
+  void shrink_to(Bytes limit);
+
+  // For the copy of an input that history would like. False if it should do without.
+  bool make_room_for_copy(Bytes bytes);
+  // Evicts until the bytes fit, or refuses, or raises the limit.
+  void reserve(Bytes bytes, std::string_view op);
+  // Refuses or raises the limit if this step has recomputed too much; see Note [Thrashing].
+  void check_thrashing(std::string_view op);
+  // Counts the operator that has just run, if it passed the limit.
+  void count_overshoot();
+
+  // Both are of this step, and are filled by the calls and replays.
+  SlowdownMeter& slowdown() { return slowdown_; }
+  VerdictTally& verdicts() { return verdicts_; }
+
+ private:
+  bool admit(Bytes least, Bytes most) override;
+  void withdraw(Bytes least) override;
+
+  // By how much the bytes would pass the limit.
+  Bytes excess_of(Bytes bytes) const;
+  bool would_fit_plainly(Bytes bytes);
+  bool let_go_instead_of_evicting(Bytes bytes);
+  bool evict_for(Bytes least, Bytes most);
+  void give_up(Bytes bytes, std::string_view op);
+  void drop_margin_for(Bytes request);
+  void set_limit(Bytes limit);
+  void raise_limit(Bytes limit, const std::string& reason);
+  [[noreturn]] void refuse(const std::string& reason);
+  std::string describe_shortage(Bytes request, std::string_view op);
+
+  engine::Engine& engine_;
+  device::Device& device_;
+  Scopes& scopes_;
+  checkpoint_tensor::HeldInputs& held_;
+  History& history_;
+  const StepTracker& steps_;
+  Card* card_;  // Null unless the device is an accelerator.
+
+  // The last time that strict=False raised the limit for a request.
+  struct Raise {
+    Bytes request = 0;
+    Bytes from = 0;
+    Bytes to = 0;
+  } last_raise_;
+  // The limit that plain PyTorch would have passed in this step or the last, or -1.
+  Bytes outgrown_limit_ = -1;
+
+  // Of the current step.
+  SlowdownMeter slowdown_;
+  VerdictTally verdicts_;
+  double extra_allowance_ = 0;
+  bool under_pressure_ = false;
+};
+
+}  // namespace dtr::runtime

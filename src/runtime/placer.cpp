@@ -1,0 +1,206 @@
+#include "runtime/placer.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "checkpoint_tensor/kernel_scope.h"
+#include "checkpoint_tensor/slot.h"
+#include "engine/contract.h"
+#include "locking/lock.h"
+#include "runtime/convolutions.h"
+
+namespace dtr::runtime {
+namespace {
+
+using checkpoint_tensor::KernelScope;
+using checkpoint_tensor::Slot;
+using locking::AllocationLock;
+
+constexpr Bytes kLargestSmallBlock = device::BlockCache::kLargestSmallBlock;
+
+}  // namespace
+
+c10::DataPtr Placer::supply(Bytes bytes) {
+  try {
+    device::MeteredDevice::Claim claim(device_, bytes, device_.cache().block_bytes(bytes));
+    c10::DataPtr block = find_block(bytes);
+    claim.commit();
+    return block;
+  } catch (const std::exception&) {
+    KernelScope::note_shortage(std::current_exception(), KernelScope::Shortage::kOfDevice);
+    rethrow_shortage(engine_, scopes_, device_);
+  }
+}
+
+// A workspace that a library settles on is needed in every step, so it may displace at most half
+// of what is evictable.
+Bytes Placer::room_for_workspace(Bytes cached) {
+  const AllocationLock lock;
+  if (!lock || engine_.limit() == engine::kNoLimit) return cached;
+  const Bytes most = std::min(engine_.limit(), Card::usable(device_.ceiling()));
+  return std::max<Bytes>(most - device_.bytes_in_use() + movable_bytes() / 2, 0);
+}
+
+void Placer::pack_low(engine::Value& value) {
+  if (!card_.is_gathered() || !engine_.can_move(value) ||
+      Slot::of(value).stream != device_.current_stream()) {
+    return;
+  }
+  engine_.lock(value);
+  const auto unlock = c10::make_scope_exit([&] { engine_.unlock(value); });
+  pack_low(Slot::of(value).buffer(), value.bytes);
+}
+
+void Placer::pack_low(c10::DataPtr& buffer, Bytes bytes) {
+  DTR_REQUIRE(locking::is_locked());
+  if (!card_.is_gathered() || bytes <= kLargestSmallBlock || !card_.may_last(bytes) ||
+      device_.is_capturing()) {
+    return;
+  }
+  const Bytes most = device_.cache().block_bytes(bytes);
+  if (!engine_.make_room(most)) return;
+  try {
+    device::MeteredDevice::Claim claim(device_, bytes, most);
+    c10::DataPtr block = take_lowest(bytes);
+    claim.commit();
+    if (block) device_.relocate(buffer, std::move(block), bytes);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Another thread has taken the room. The block does no harm where it is, for now.
+  }
+}
+
+c10::DataPtr Placer::find_block(Bytes bytes) {
+  if (!device_.cache().shows_blocks()) return allocate_or_evict(bytes);
+  c10::DataPtr block;
+  card_.note_request(bytes);
+  if (card_.is_crowded() && bytes > kLargestSmallBlock && !KernelScope::is_recorded()) {
+    block = take_lowest(bytes);
+  }
+  if (!block && card_.belongs_at_an_edge(bytes)) block = take_at_edge(bytes);
+  if (!block) block = device_.take_cached(bytes);
+  if (!block) block = take_without_growing(bytes);
+  return block ? std::move(block) : allocate_or_evict(bytes);
+}
+
+c10::DataPtr Placer::take_lowest(Bytes bytes) {
+  const AllocationLock lock;
+  if (!lock || !card_.is_crowded() || !card_.may_last(bytes) || device_.is_capturing()) return {};
+  Compactor compactor = survey(bytes, bytes);
+  const auto window =
+      device::find_lowest_window(compactor.segments(), device_.cache().rounded(bytes));
+  if (!window) return {};
+  const auto is_tied_down = [&](const device::Segment& segment) {
+    return device::overlaps(segment.blocks, window->front().address, 1) &&
+           card_.would_tie_down(segment, bytes);
+  };
+  if (std::ranges::any_of(compactor.segments(), is_tied_down)) return take_new_segment(bytes);
+  return clear(compactor, *window) ? compactor.take_lower(*window) : c10::DataPtr();
+}
+
+c10::DataPtr Placer::take_new_segment(Bytes bytes) {
+  const auto excess = [&] {
+    return device_.reserved_bytes() + device_.cache().segment_bytes(bytes) -
+           Card::usable(device_.ceiling());
+  };
+  if (excess() > 0 && clear_segments(excess(), bytes)) device_.empty_cache();
+  return excess() > 0 ? c10::DataPtr() : survey(bytes, bytes).take_from_driver();
+}
+
+c10::DataPtr Placer::take_at_edge(Bytes bytes) {
+  const AllocationLock lock;
+  if (!lock || !card_.is_crowded() || device_.is_capturing()) return {};
+  Compactor compactor = survey(bytes, bytes);
+  const auto edge = device::find_edge(compactor.segments(), device_.cache().rounded(bytes));
+  if (!edge || !clear(compactor, edge->window)) return {};
+  return edge->is_upper ? compactor.take_upper(edge->window) : compactor.take_lower(edge->window);
+}
+
+// If this gives nothing, the allocator asks the driver. Should it have to flush for that, enough of
+// its segments are free by then.
+c10::DataPtr Placer::take_without_growing(Bytes bytes) {
+  const AllocationLock lock;
+  if (!lock || card_.limit() == engine::kNoLimit || device_.is_capturing()) return {};
+  const Bytes ceiling = device_.ceiling();
+  const Bytes grown = device_.reserved_bytes() + device_.cache().segment_bytes(bytes);
+  const Bytes target = card_.cache_target(ceiling);
+  // What gathering has left of the card is for small blocks and other streams.
+  const bool has_its_share = card_.serves_from_gathered(bytes) && grown > target / 4 * 3;
+  const bool is_guest = card_.is_gathered() && !card_.serves_from_gathered(bytes);
+  const bool may_use_all = bytes <= kLargestSmallBlock || is_guest;
+  if (!has_its_share && grown <= (may_use_all ? ceiling : target)) return {};
+  const Bytes unmovable = device_.bytes_in_use() - movable_bytes();
+  if (unmovable > ceiling) return {};
+
+  card_.note_miss(ceiling, unmovable);
+  // A little more than the target is better than an eviction.
+  const bool can_grow =
+      !has_its_share && grown <= std::min(Card::usable(ceiling), target + target / 32);
+  if (c10::DataPtr block = take_cheapest(bytes, can_grow ? Means::kMove : Means::kMoveOrEvict)) {
+    return block;
+  }
+  if (grown <= ceiling) return {};
+  card_.note_flush_for(bytes);
+  if (!clear_segments(grown - Card::usable(ceiling), bytes)) clear_segments(grown - ceiling, bytes);
+  return {};
+}
+
+c10::DataPtr Placer::take_cheapest(Bytes bytes, Means means) {
+  Compactor compactor = survey(bytes, bytes);
+  const auto window =
+      device::find_cheapest_window(compactor.segments(), device_.cache().rounded(bytes));
+  return window && clear(compactor, *window, means) ? device_.take_cached(bytes) : c10::DataPtr();
+}
+
+c10::DataPtr Placer::allocate_or_evict(Bytes bytes) {
+  for (int attempt = 0;; ++attempt) {
+    try {
+      return device_.allocate(bytes);
+    } catch (const c10::OutOfMemoryError&) {
+      const AllocationLock lock;
+      const Bytes movable = !lock || device_.is_capturing() ? 0 : movable_bytes();
+      const Bytes unclaimed = device_.bytes_in_use() - device_.cache().block_bytes(bytes);
+      if (movable == 0 || unclaimed + bytes - movable > device_.ceiling()) throw;
+      ++scopes_.unreported().retries;
+      if (device_.cache().shows_blocks()) {
+        if (c10::DataPtr block = take_cheapest(bytes, Means::kMoveOrEvict)) return block;
+      }
+      // Freed blocks may lie too scattered for the request, so each attempt frees twice as much.
+      constexpr int kLastDoubling = 16;
+      const Bytes resident = engine_.resident_bytes();
+      const Bytes enough = resident - (bytes << std::min(attempt, kLastDoubling));
+      bool evicted = false;
+      while (engine_.resident_bytes() > enough && engine_.evict_one()) evicted = true;
+      if (!evicted) throw;
+    }
+  }
+}
+
+// Looks at the segments that serve requests of `pool` bytes. The request's claim counts as in use,
+// but is the compactor's to use until the request is served.
+Compactor Placer::survey(Bytes request, Bytes pool) {
+  const Bytes claim = device_.cache().block_bytes(request);
+  return {engine_, device_, pool,
+          card_.limit() + std::min(claim, engine::kNoLimit - card_.limit())};
+}
+
+bool Placer::clear(Compactor& compactor, device::Window window, Means means) {
+  const bool cleared = compactor.clear({&window, 1}, means);
+  card_.note_evicted_against_plan(compactor.forced_bytes());
+  return cleared;
+}
+
+// Clears segments of `bytes` in all, for the next flush to give back.
+bool Placer::clear_segments(Bytes bytes, Bytes request) {
+  Compactor compactor = survey(request, kLargestSmallBlock + 1);
+  const auto windows = device::find_releasable(compactor.segments(), bytes);
+  return !windows.empty() && compactor.clear(windows, Means::kMoveOrEvict);
+}
+
+Bytes Placer::movable_bytes() const {
+  Bytes bytes = 0;
+  for (const engine::Value* value : engine_.values()) {
+    if (engine_.can_move(*value)) bytes += value->bytes;
+  }
+  return bytes;
+}
+
+}  // namespace dtr::runtime

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "engine/backend.h"
+#include "replay/recipe.h"
+#include "runtime/running_kernels.h"
+
+namespace dtr::runtime {
+
+class Runtime;
+
+// The engine's backend: frees real buffers, and fills them again by running recipes.
+class Replayer final : public engine::Backend {
+ public:
+  explicit Replayer(Runtime& runtime) : runtime_(runtime) {}
+
+  engine::Bytes bytes_in_use() override;
+  bool replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs) override;
+  void surrender(engine::Value& value) override;
+  bool may_evict(const engine::Value& value) override;
+  void free(engine::Value& value) override;
+
+ private:
+  struct Flight;
+
+  void begin_replay(Flight& flight);
+  void check_may_replay(const engine::Operator& op);
+  void copy_written_inputs(Flight& flight);
+  void end_replay(Flight& flight);
+  void account(const engine::Operator& op, engine::Nanos host_time);
+
+  Runtime& runtime_;
+};
+
+}  // namespace dtr::runtime

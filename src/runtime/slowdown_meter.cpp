@@ -1,0 +1,38 @@
+#include "runtime/slowdown_meter.h"
+
+#include <algorithm>
+
+namespace dtr::runtime {
+
+void SlowdownMeter::begin_step(std::uint64_t first_operator) {
+  // More than this is no slow backward pass, but one whose forward pass lay in another step.
+  constexpr double kMostCostPerForward = 8;
+  if (const Step& last = steps_.back(); last.forward_cost > 0) {
+    const double ratio = static_cast<double>(last.cost) / static_cast<double>(last.forward_cost);
+    cost_per_forward_ = std::clamp(ratio, kUsualCostPerForward, kMostCostPerForward);
+  }
+  if (steps_.size() == kMostSteps) steps_.pop_front();
+  steps_.push_back({.first_operator = first_operator});
+  counted_steps_ = 1;
+  lost_ = 0;
+}
+
+void SlowdownMeter::add_replay(std::uint64_t op, engine::Nanos cost) {
+  lost_ += cost;
+  while (counted_steps_ < steps_.size() &&
+         op < steps_[steps_.size() - counted_steps_].first_operator) {
+    ++counted_steps_;
+  }
+}
+
+double SlowdownMeter::plain_cost() const {
+  Step sum;
+  for (std::size_t i = steps_.size() - counted_steps_; i < steps_.size(); ++i) {
+    sum.cost += steps_[i].cost;
+    sum.forward_cost += steps_[i].forward_cost;
+  }
+  return std::max(static_cast<double>(sum.cost),
+                  cost_per_forward_ * static_cast<double>(sum.forward_cost));
+}
+
+}  // namespace dtr::runtime

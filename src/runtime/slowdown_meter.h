@@ -1,0 +1,52 @@
+// Note [Thrashing]
+// A step thrashes if recomputation makes it more than max_slowdown times slower. We must know that
+// before it ends, so its own cost is estimated from its forward pass. That pass may lie in an
+// earlier step:
+//
+//     fake = G(z)
+//     D(fake.detach()).backward()   # This ends a step.
+//     D(fake).backward()            # G is recomputed here, so G's first run counts here too.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+
+#include "engine/types.h"
+
+namespace dtr::runtime {
+
+class SlowdownMeter {
+ public:
+  // Operators with at least this id belong to the new step.
+  void begin_step(std::uint64_t first_operator);
+  // `is_forward` says that a backward pass may follow for it.
+  void add_first_run(engine::Nanos cost, bool is_forward) {
+    steps_.back().cost += cost;
+    if (is_forward) steps_.back().forward_cost += cost;
+  }
+  void add_replay(std::uint64_t op, engine::Nanos cost);
+  // After a refusal, so that the program can still read its tensors.
+  void forgive() { lost_ = 0; }
+
+  // The time that this step has spent in recomputation.
+  engine::Nanos lost() const { return lost_; }
+  // What the work that it recomputes from takes in plain PyTorch, backward passes to come included.
+  double plain_cost() const;
+
+ private:
+  struct Step {
+    std::uint64_t first_operator = 0;
+    engine::Nanos cost = 0;
+    engine::Nanos forward_cost = 0;
+  };
+  // A backward pass takes about twice its forward pass, unless the last step has shown otherwise.
+  static constexpr double kUsualCostPerForward = 3;
+  static constexpr std::size_t kMostSteps = 64;
+
+  std::deque<Step> steps_{Step()};
+  std::size_t counted_steps_ = 1;  // The latest ones.
+  double cost_per_forward_ = kUsualCostPerForward;
+  engine::Nanos lost_ = 0;
+};
+
+}  // namespace dtr::runtime

@@ -1,0 +1,113 @@
+#include "runtime/tracked_storages.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "engine/contract.h"
+#include "locking/lock.h"
+#include "runtime/running_kernels.h"
+
+namespace dtr::runtime {
+
+using checkpoint_tensor::Slot;
+
+void TrackedStorages::on_released(CheckpointStorage& storage) {
+  const locking::Lock lock;
+  engine::Value* value = storage.value.exchange(nullptr);
+  if (value == nullptr) return;
+  Slot::of(*value).take_buffer_and_detach();
+  locking::when_at_rest([this, value] {
+    ledger_.release(*value);
+    after_release_();
+  });
+}
+
+void TrackedStorages::on_exposed(CheckpointStorage& storage) {
+  const locking::Lock lock;
+  hand_over(storage);
+  storage.exposed = true;
+}
+
+// Null if the storage is plain, as another thread may have made it meanwhile.
+engine::Value* TrackedStorages::make_resident(CheckpointStorage& storage) {
+  DTR_REQUIRE(locking::is_locked());
+  for (;;) {
+    engine::Value* value = storage.value;
+    if (value == nullptr || value->resident) return value;
+    ledger_.off_the_record([&] { engine_.restore(*value); });
+  }
+}
+
+// See Note [A full card].
+void TrackedStorages::pack_low(engine::Value& value) {
+  if (placer_ != nullptr) ledger_.off_the_record([&] { placer_->pack_low(value); });
+}
+
+void TrackedStorages::keep(CheckpointStorage& storage) {
+  engine::Value* value = make_resident(storage);
+  if (value == nullptr) return;
+  pack_low(*value);
+  keep_in_place(*value);
+}
+
+void TrackedStorages::hand_over(CheckpointStorage& storage) {
+  c10::StorageImpl* const impl = &storage;
+  while (make_resident(storage) != nullptr) {
+    RunningKernel::await_replays({&impl, 1});
+    engine::Value* value = storage.value;
+    if (value == nullptr || !value->resident) continue;
+    pack_low(*value);
+    device_.await_own_uses(Slot::of(*value).buffer().get(), /*writes=*/true);
+    hand_over_in_place(*value);
+  }
+}
+
+void TrackedStorages::keep_all(const std::vector<engine::Value*>& values) {
+  // The values may be gone after a replay, so we go by their storages.
+  std::vector<c10::weak_intrusive_ptr<CheckpointStorage>> storages;
+  for (const engine::Value* value : values) {
+    if (const auto& storage = Slot::of(*value).weak_storage()) storages.push_back(*storage);
+  }
+  for (const auto& weak : storages) {
+    auto storage = weak.lock();
+    if (!storage) continue;
+    // Counted as a tensor's, our reference does not forbid moving or evicting the storage.
+    ++storage->tensors;
+    const auto let_go = c10::make_scope_exit([&] {
+      --storage->tensors;
+      if (storage->value == nullptr) checkpoint_tensor::drop_later(std::move(storage));
+    });
+    keep(*storage);
+  }
+}
+
+void TrackedStorages::keep_in_place(engine::Value& value) {
+  // What was computed from it must not read the bytes that a running kernel is writing.
+  if (value.being_overwritten && !value.consumers.empty()) return hand_over_in_place(value);
+  auto storage = Slot::of(value).lock_storage();
+  if (!storage) return;  // Another thread is dropping it.
+  ledger_.keep(value);
+  storage->value = nullptr;
+  held_.adopt(value, c10::Storage(std::move(storage)));
+  ledger_.release(value);
+}
+
+void TrackedStorages::hand_over_in_place(engine::Value& value) {
+  CheckpointStorage* storage = Slot::of(value).storage();
+  DTR_REQUIRE(storage != nullptr && storage->value == &value);
+  storage->value = nullptr;
+  Slot::of(value).detach();
+  ledger_.hand_over(value);
+}
+
+bool TrackedStorages::evict(CheckpointStorage& storage) {
+  return storage.value != nullptr && !device_.is_capturing() && ledger_.evict(*storage.value);
+}
+
+std::int64_t TrackedStorages::evict_all() {
+  if (engine_.evictable().empty() || device_.is_capturing()) return 0;
+  std::vector<engine::Value*> values;
+  std::ranges::copy_if(engine_.evictable(), std::back_inserter(values), &engine::Value::live);
+  return std::ranges::count_if(values, [&](engine::Value* value) { return ledger_.evict(*value); });
+}
+
+}  // namespace dtr::runtime
