@@ -139,7 +139,8 @@ void bind_tensors(py::module_& module) {
   module.def("evict", &dtr::evict);
   module.def("evict_all", &dtr::evict_all);
   module.def("allow_replay", &dtr::allow_replay);
-  module.def("before_resize", &dtr::internal::before_resize);
+  module.def("before_reallocation", &dtr::internal::before_reallocation);
+  module.def("after_sharing", &dtr::internal::after_sharing);
   module.def("note_exposed", &dtr::internal::note_exposed);
   module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);

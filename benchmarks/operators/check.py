@@ -1,5 +1,8 @@
 """Checks one entry of PyTorch's databases, in one dtype. Runs in a worker."""
 
+import atexit
+import functools
+import gc
 import random
 import warnings
 from dataclasses import dataclass
@@ -22,7 +25,15 @@ class Cell:
     seed: int
 
 
+@functools.cache
+def _freeze_samples() -> None:
+    """Hides PyTorch's databases from the collector, which would walk them again and again."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
+
+
 def check(cell: Cell) -> Row:
+    _freeze_samples()
     warnings.simplefilter("ignore")
     torch.manual_seed(cell.seed)
     random.seed(cell.seed)

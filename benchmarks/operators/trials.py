@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from .snapshots import tensors_in
 
 Trial = Callable[[], Any]
+
+_MARGIN = 16  # Elements of an array before and after a slice of it.
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,17 @@ class Inputs:
             if t.layout == torch.strided
         }
 
-    def copy(self, *, with_grad: bool = False, plain: bool = False) -> tuple[Any, list[Any]]:
-        """The copies and their storages. In a budget they are checkpoint tensors unless `plain`."""
-        storages = {
-            key: torch.empty(flat.shape, dtype=flat.dtype).copy_(flat) if plain else flat.clone()
-            for key, flat in self._originals.items()
-        }
+    def copy(
+        self, *, with_grad: bool = False, store: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+    ) -> tuple[Any, list[Any]]:
+        """The copies and their storages, which `store` makes. A clone is a checkpoint tensor."""
+        storages = {key: store(flat) for key, flat in self._originals.items()}
 
         def copy_one(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.layout == torch.strided:
-                layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-                copy = storages[self._key(tensor)].as_strided(*layout)
+                storage = storages[self._key(tensor)]
+                offset = storage.storage_offset() + tensor.storage_offset()
+                copy = storage.as_strided(tensor.shape, tensor.stride(), offset)
                 copy = copy.conj() if tensor.is_conj() else copy
                 copy = copy._neg_view() if tensor.is_neg() else copy
             else:
@@ -57,6 +60,31 @@ class Inputs:
         return tensor.untyped_storage()._cdata, tensor.dtype
 
 
+def _plain_copy(flat: torch.Tensor) -> torch.Tensor:
+    return torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
+
+
+def _slice_of_an_array(flat: torch.Tensor) -> torch.Tensor:
+    """A recipe copies only what it takes the kernel to read of this. Some read the margins too."""
+    elements = len(flat) + 2 * _MARGIN
+    array = np.ones(elements * flat.itemsize + 64, np.uint8)
+    start = -array.ctypes.data % 64  # Kernels round by alignment, so both runs need the same.
+    whole = torch.frombuffer(array, dtype=flat.dtype, count=elements, offset=start)  # type: ignore[arg-type]
+    return whole[_MARGIN : _MARGIN + len(flat)].copy_(flat)
+
+
+def _kind(tensor: torch.Tensor) -> Any:
+    """Equal for tensors that can stand in for each other. Indices cannot: few kernels check them."""
+    is_number = tensor.is_floating_point() or tensor.is_complex()
+    return (tensor.shape, tensor.dtype) if is_number and tensor.layout == torch.strided else id(tensor)
+
+
+def _with_repeats(tree: Any) -> Any:
+    """Puts the first tensor of each kind in the place of the others."""
+    firsts: dict[Any, torch.Tensor] = {}
+    return tree_map_only(torch.Tensor, lambda t: firsts.setdefault(_kind(t), t), tree)
+
+
 def trials_of(sample: Sample) -> dict[str, Trial]:
     """Each returns all that is to be compared, its inputs included."""
     inputs = Inputs((sample.args, sample.kwargs))
@@ -65,12 +93,17 @@ def trials_of(sample: Sample) -> dict[str, Trial]:
         (args, kwargs), storages = inputs.copy()
         return function(*args, **kwargs | more), storages
 
-    def plain_inputs_overwritten() -> Any:
-        (args, kwargs), storages = inputs.copy(plain=True)
+    def inputs_overwritten(store: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        (args, kwargs), storages = inputs.copy(store=store)
         results = sample.function(*args, **kwargs)
         for storage in storages:
             storage.zero_()
         return results
+
+    def repeated(*, as_out: bool) -> Any:
+        copies, storages = inputs.copy()
+        args, kwargs = _with_repeats(copies)
+        return sample.function(*args, **kwargs | ({"out": args[0]} if as_out else {})), storages
 
     def backward(create_graph: bool) -> Any:
         (args, kwargs), storages = inputs.copy(with_grad=True)
@@ -88,10 +121,21 @@ def trials_of(sample: Sample) -> dict[str, Trial]:
         targets = tree_map_only(torch.Tensor, torch.zeros_like, results)
         return call(sample.function, out=targets), targets
 
+    def out_is_an_input() -> Any:
+        result, _ = call(sample.function)
+        # A resized input would be read where it has never been written.
+        if not isinstance(result, torch.Tensor) or _kind(result) != _kind(sample.args[0]):
+            raise ValueError("the result does not fit the first input")
+        return repeated(as_out=True)
+
     trials: dict[str, Trial] = {
         "forward": lambda: call(sample.function),
-        "plain inputs": plain_inputs_overwritten,
+        "plain inputs": lambda: inputs_overwritten(_plain_copy),
+        "slices of arrays": lambda: inputs_overwritten(_slice_of_an_array),
     }
+    kinds = [_kind(t) for t in tensors_in((sample.args, sample.kwargs))]
+    if len(set(kinds)) < len(kinds):
+        trials["repeated argument"] = lambda: repeated(as_out=False)
     if any(t.requires_grad for t in tensors_in((sample.args, sample.kwargs))):
         trials["backward"] = lambda: backward(False)
         # Only then are backward operators recorded and replayed themselves.
@@ -100,4 +144,5 @@ def trials_of(sample: Sample) -> dict[str, Trial]:
         trials["in place"] = lambda: call(in_place)
     if sample.takes_out:
         trials["out="] = out
+        trials["out= an input"] = out_is_an_input
     return trials

@@ -29,14 +29,22 @@ def install() -> None:
 
 
 def _wrap_silent_writers() -> None:
-    """Two methods of torch's endanger a replay's inputs, and tell nobody."""
+    """Three methods of torch's endanger a replay's inputs, and tell nobody."""
     resize, export = torch.UntypedStorage.resize_, torch.Tensor.__dlpack__
+    share = torch.UntypedStorage.share_memory_
 
     # FSDP frees weights this way while results computed from them may be evicted.
     @functools.wraps(resize)
     def resize_announced(self: torch.UntypedStorage, size: int) -> Any:
-        _C.before_resize(self)
+        _C.before_reallocation(self)
         return resize(self, size)
+
+    @functools.wraps(share)
+    def share_announced(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        _C.before_reallocation(self)
+        shared = share(self, *args, **kwargs)
+        _C.after_sharing(self)
+        return shared
 
     # Another library can then write the tensor's memory.
     @functools.wraps(export)
@@ -46,6 +54,7 @@ def _wrap_silent_writers() -> None:
         return capsule
 
     torch.UntypedStorage.resize_ = resize_announced  # type: ignore[assignment, method-assign]
+    torch.UntypedStorage.share_memory_ = share_announced  # type: ignore[method-assign]
     torch.Tensor.__dlpack__ = export_announced  # type: ignore[assignment, method-assign]
 
 

@@ -48,8 +48,13 @@ std::uint64_t current_task() {
   return task_hook();
 }
 
-void before_resize(const c10::Storage& storage) {
+void before_reallocation(const c10::Storage& storage) {
   if (Runtime::any_active()) runtime::before_outside_write(*storage.unsafeGetStorageImpl());
+}
+
+void after_sharing(const c10::Storage& storage) {
+  const Lock lock;
+  if (storage.device().is_cpu()) device::cpu().notice(*storage.unsafeGetStorageImpl());
 }
 
 void note_exposed(const at::Tensor& tensor) {

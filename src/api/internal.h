@@ -29,8 +29,10 @@ DTR_API void set_interpreter_hooks(const InterpreterHooks& hooks);
 
 // Throws std::invalid_argument as a Budget with these options would.
 DTR_API void validate(const Options& options);
-// To be called before a storage is resized, which PyTorch does without any operator.
-DTR_API void before_resize(const c10::Storage& storage);
+// To be called before a storage is resized or moved, which PyTorch does without any operator.
+DTR_API void before_reallocation(const c10::Storage& storage);
+// To be called after it has moved to shared memory, so that it goes on counting.
+DTR_API void after_sharing(const c10::Storage& storage);
 // To be called when a tensor's memory is exported through DLPack.
 DTR_API void note_exposed(const at::Tensor& tensor);
 // To be called once, with any storage and a slice of it.

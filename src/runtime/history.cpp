@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "checkpoint_tensor/kernel_scope.h"
+
 namespace dtr::runtime {
 namespace {
 
@@ -175,6 +177,7 @@ void History::trim(Moment moment) {
 }
 
 bool History::trim_before_evicting() {
+  if (checkpoint_tensor::KernelScope::active()) return false;  // Its call has just trimmed.
   held_.look_for_abandoned(/*now=*/true);
   return has_abandoned_much() &&
          keep_resident(find_uneconomic({.may_recompute = false, .counts_bookkeeping = false}));
@@ -203,10 +206,13 @@ bool History::let_go_of(Bytes bytes) {
 }
 
 bool History::keep_resident(const std::vector<Value*>& values) {
+  if (values.empty()) return false;
   const Bytes before = engine_.recomputable_bytes();
+  const Bytes abandoned = held_.count_abandoned();
   for (Value* value : values) {
     if (value->resident) storages_.keep_in_place(*value);
   }
+  ledger_.on_inputs_dropped(abandoned - held_.count_abandoned());
   return engine_.recomputable_bytes() < before;
 }
 

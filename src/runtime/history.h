@@ -24,9 +24,14 @@ std::vector<engine::Value*> nearest_live_dependents(std::vector<engine::Value*> 
 // All members need the lock. What they let go of is freed once the lock is.
 class History {
  public:
-  History(const engine::Engine& engine, device::Device& device, checkpoint_tensor::HeldInputs& held,
-          TrackedStorages& storages, const StepTracker& steps)
-      : engine_(engine), device_(device), held_(held), storages_(storages), steps_(steps) {}
+  History(const engine::Engine& engine, Ledger& ledger, device::Device& device,
+          checkpoint_tensor::HeldInputs& held, TrackedStorages& storages, const StepTracker& steps)
+      : engine_(engine),
+        ledger_(ledger),
+        device_(device),
+        held_(held),
+        storages_(storages),
+        steps_(steps) {}
 
   enum class Moment : std::uint8_t { kBeforeCall, kBudgetOpens, kAfterStep };
 
@@ -53,6 +58,7 @@ class History {
   bool keep_resident(const std::vector<engine::Value*>& values);
 
   const engine::Engine& engine_;
+  Ledger& ledger_;
   device::Device& device_;
   checkpoint_tensor::HeldInputs& held_;
   TrackedStorages& storages_;

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "checkpoint_tensor/kernel_scope.h"
 #include "engine/contract.h"
 
 namespace dtr::runtime {
@@ -65,6 +66,19 @@ void Ledger::release(engine::Value& value) {
 
 void Ledger::on_freed(Bytes bytes) {
   if (engine_.is_traced()) device_.discount(bytes);
+}
+
+// The trace shows that as having happened before the call.
+void Ledger::on_inputs_dropped(Bytes bytes) {
+  if (!engine_.is_traced() || !checkpoint_tensor::KernelScope::active()) return;
+  device_.discount(bytes);
+  level_ -= bytes;
+  reported_ = level_;
+  engine_.note_untracked({}, level_);
+}
+
+void Ledger::report() {
+  if (engine_.is_traced() && !checkpoint_tensor::KernelScope::active()) synchronize();
 }
 
 void Ledger::note_backward() {

@@ -45,6 +45,8 @@ class Ledger {
   void release(engine::Value& value);
   // The engine has freed these bytes.
   void on_freed(Bytes bytes);
+  // Held inputs of these bytes are about to be freed, perhaps in the middle of a kernel.
+  void on_inputs_dropped(Bytes bytes);
 
   void note_backward();
   void note_step();
@@ -52,10 +54,8 @@ class Ledger {
   // Brings the engine up to date even if nothing reads the trace, as something is about to. Returns
   // the untracked bytes.
   Bytes synchronize();
-  // Brings the trace up to date, if there is one.
-  void report() {
-    if (engine_.is_traced()) synchronize();
-  }
+  // Brings the trace up to date, if there is one. What a kernel allocates is left for its call.
+  void report();
 
  private:
   void read(std::vector<Bytes>& highs) { level_ = device_.read(highs) - engine_.resident_bytes(); }

@@ -75,7 +75,7 @@ class Runtime {
       accelerator_ != nullptr ? std::make_unique<Placer>(engine_, *accelerator_, scopes_) : nullptr;
   TrackedStorages storages_{engine_, ledger_,       device_,
                             held_,   placer_.get(), [this] { stop_if_idle(); }};
-  History history_{engine_, device_, held_, storages_, steps_};
+  History history_{engine_, ledger_, device_, held_, storages_, steps_};
   Limiter limiter_{
       engine_, device_, scopes_, held_, history_, steps_, placer_ ? &placer_->card() : nullptr};
   cost::CallStatistics call_statistics_;
