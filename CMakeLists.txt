@@ -5,6 +5,7 @@ option(DTR_WITH_TORCH "Build the runtime; without it, only the engine and the si
 option(DTR_BUILD_PYTHON "Build the Python package" ${DTR_WITH_TORCH})
 option(DTR_BUILD_TESTS "Build the Catch2 suites" OFF)
 option(DTR_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(DTR_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -32,6 +33,9 @@ target_compile_options(dtr_warnings INTERFACE -Wall -Wextra -Wno-missing-field-i
 if(DTR_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
+elseif(DTR_SANITIZE_THREADS)
+  add_compile_options(-fsanitize=thread)
+  add_link_options(-fsanitize=thread)
 endif()
 
 include(cmake/Dependencies.cmake)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import models
-from benchmarks import correctness, overhead, peers, plot, prediction
+from benchmarks import correctness, overhead, peers, plot, prediction, recomputation
 from benchmarks.launch import KEEP_MEMORY, RETURN_MEMORY, positive, restart_with
 from benchmarks.peers import LARGE_MODELS
 from benchmarks.report import Report, machine
@@ -28,14 +28,16 @@ class Command:
 COMMANDS = {
     "exact": Command(correctness.exact, BENCHMARKS, 4),
     "resident": Command(correctness.resident, BENCHMARKS, 3, malloc=RETURN_MEMORY),
+    "defaults": Command(correctness.defaults, BENCHMARKS, 7, malloc={}),
     "flat": Command(correctness.flat, ("llama", "treelstm"), 1000, "tiny", RETURN_MEMORY),
-    "unreached": Command(overhead.unreached, LARGE_MODELS, 15),
+    "unreached": Command(overhead.unreached, LARGE_MODELS, 30),
     "operators": Command(overhead.operators, (), 100),
     "bookkeeping": Command(overhead.bookkeeping, ("lstm", "treelstm"), 15),
     "scaling": Command(overhead.scaling, (), 30),
     "log-cost": Command(overhead.log_cost, ("resnet50",), 7),
     "predict": Command(prediction.predict, BENCHMARKS, 3),
     "checkpoints": Command(peers.checkpoints, BENCHMARKS, 7),
+    "recomputation": Command(recomputation.recomputation, recomputation.VARIED_MODELS, 7),
     "lowest": Command(peers.lowest, BENCHMARKS, 2),
     "compile": Command(peers.compiled, LARGE_MODELS, 5, in_all=False),
     "plot": Command(plot.plot, LARGE_MODELS, 1),
@@ -78,7 +80,7 @@ def main() -> int:
         return max(int(subprocess.call(call) != 0) for call in calls)
 
     command = COMMANDS[options.command]
-    restart_with(command.malloc or KEEP_MEMORY)
+    restart_with(KEEP_MEMORY if command.malloc is None else command.malloc)
     # A run on some models does not overwrite the results of the others.
     stem = ".".join([options.command, *(options.models or ())])
     for key in ("models", "repeats", "size"):

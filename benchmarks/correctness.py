@@ -8,17 +8,18 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from benchmarks import solo
 from benchmarks.measure import (
     Samples,
     budgeted,
     differing,
     plain,
-    process_bytes,
     progress,
     training_of,
     trainings,
 )
 from benchmarks.report import Report, Row
+from benchmarks.solo import process_bytes
 
 _Result = TypeVar("_Result")
 
@@ -78,6 +79,38 @@ def resident(options: Namespace) -> Report:
                 quantity = f"{name}, {row['method']}: resident memory over the limit"
                 report.at_most(quantity, excess, _RESIDENT_TOLERANCE, ".2%")
     return report
+
+
+def defaults(options: Namespace) -> Report:
+    """Resident memory and time at half the growth with the C library's default settings."""
+    report = Report()
+    for name in options.models:
+        limit = _in_new_process(_half_the_growth, name, options.size)
+        work = solo.ModelStep(name, options.size)
+        ours, theirs = solo.take_turns(work, limit, options.repeats, pairs=1)
+        # Beside what is resident before the first step, the process must make room for this much.
+        room = limit - ours.weight_bytes
+        rest = [step - lost for step, lost in zip(ours.seconds, ours.recomputing, strict=True)]
+        speed = Samples(rest).relative_to(Samples(theirs.seconds))["time_ratio"]
+        report.add(
+            model=name,
+            plain_growth_bytes=theirs.resident_growth,
+            limit_bytes=limit,
+            growth_bytes=ours.resident_growth,
+            growth_over_room_ratio=ours.resident_growth / room,
+            time_ratio=Samples(ours.seconds).relative_to(Samples(theirs.seconds))["time_ratio"],
+            time_without_recomputation_ratio=speed,
+        )
+        report.at_most(
+            f"{name}: resident growth over the limit", ours.resident_growth / limit, 1.15
+        )
+        report.at_most(f"{name}: time without recomputation over plain", speed, 1.02)
+    return report
+
+
+def _half_the_growth(name: str, size: str) -> int:
+    with training_of(name, size) as training:
+        return training.limit_at(0.5)
 
 
 def _in_new_process(function: Callable[..., _Result], *arguments: object) -> _Result:

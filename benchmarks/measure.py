@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import accumulate, count, zip_longest
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -239,12 +238,6 @@ def progress(items: Iterable[Any], label: str) -> Iterable[Any]:
     return tqdm(
         items, label, leave=False, disable=True if multiprocessing.parent_process() else None
     )
-
-
-def process_bytes(field_name: str) -> int:
-    """A figure of the kernel's about this process, such as VmRSS or VmHWM."""
-    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(fields[field_name].split()[0]) * 1024
 
 
 def first_line(error: Exception) -> str:

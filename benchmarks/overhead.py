@@ -5,8 +5,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-import torch
-
+from benchmarks import solo
 from benchmarks.measure import UNREACHED_LIMIT, Samples, Subject, budgeted, plain, trainings
 from benchmarks.report import Report
 
@@ -14,54 +13,49 @@ _RECORDED_BYTES = 4096  # The smallest result that a budget records by default.
 
 
 class Chain(Subject):
-    """A chain of tanh on one small tensor. Backward, if it runs, is half of the operators."""
+    """A chain of tanh on one small tensor, half of whose operators are its backward pass."""
 
-    def __init__(self, operators: int, tensor_bytes: int, backward: bool = True) -> None:
+    def __init__(self, operators: int, tensor_bytes: int) -> None:
         self.name = f"{operators:,} operators"
-        self.length = operators // 2 if backward else operators
-        self._input = torch.randn(tensor_bytes // 4, requires_grad=True)
-        self._backward = backward
-
-    def step(self) -> None:
-        x = self._input
-        for _ in range(self.length):
-            x = x.tanh()
-        if self._backward:
-            torch.autograd.grad(x.sum(), self._input)
+        self.length = operators // 2
+        self.step = solo.make_chain(operators, tensor_bytes, backward=True)  # type: ignore[method-assign]
 
 
 def unreached(options: Namespace) -> Report:
-    """A step under a limit that it never reaches, against the plain step."""
+    """A step under a limit that it never reaches, against a process without torch_dtr."""
     report = Report()
-    for training in trainings(options.models, options.size):
-        methods = {"plain": plain, "dtr": budgeted(UNREACHED_LIMIT)}
-        runs = training.interleave(methods, options.repeats)
-        columns = runs["dtr"].relative_to(runs["plain"])
-        report.add(model=training.name, **columns)
-        report.at_most(f"{training.name}: time added", columns["time_ratio"] - 1, 0.02, ".1%")
+    for name in options.models:
+        ours, theirs = _take_turns(solo.ModelStep(name, options.size), options.repeats)
+        columns = ours.relative_to(theirs)
+        report.add(model=name, **columns)
+        report.at_most(f"{name}: time added", columns["time_ratio"] - 1, 0.02, ".1%")
     return report
 
 
 def operators(options: Namespace) -> Report:
-    """Time added to each operator of a chain of small ones, under a limit that is not reached."""
+    """Time added to each of a chain of small operators, against a process without torch_dtr."""
     report = Report()
     count = 2000
     for tensor_bytes in (64, _RECORDED_BYTES):
         for passes, backward in [("forward", False), ("forward and backward", True)]:
-            methods = {"plain": plain, "dtr": budgeted(UNREACHED_LIMIT)}
-            runs = Chain(count, tensor_bytes, backward).interleave(methods, options.repeats)
-            added = statistics.median(_own_seconds(runs["dtr"], runs["plain"])) / count * 1e6
+            work = solo.ChainStep(count, tensor_bytes, backward)
+            ours, theirs = _take_turns(work, options.repeats)
+            rounds = zip(ours.seconds, theirs.seconds, strict=True)
+            added = statistics.median(a - b for a, b in rounds) / count * 1e6
             case = f"{tensor_bytes} bytes, {passes}"
             report.add(
                 chain=case,
-                plain_us=statistics.median(runs["plain"].seconds) / count * 1e6,
+                plain_us=statistics.median(theirs.seconds) / count * 1e6,
                 added_us=added,
-                added_to_fastest_us=(min(runs["dtr"].seconds) - min(runs["plain"].seconds))
-                / count
-                * 1e6,
+                added_to_fastest_us=(min(ours.seconds) - min(theirs.seconds)) / count * 1e6,
             )
             report.at_most(f"{case}: µs added per operator", added, 2)
     return report
+
+
+def _take_turns(work: solo.Work, rounds: int) -> tuple[Samples, Samples]:
+    ours, theirs = solo.take_turns(work, UNREACHED_LIMIT, rounds)
+    return Samples(ours.seconds), Samples(theirs.seconds)
 
 
 def bookkeeping(options: Namespace) -> Report:

@@ -66,10 +66,15 @@ def checkpoints(options: Namespace) -> Report:
     return report
 
 
+def blocks_for_half_the_growth(training: Training) -> int:
+    """The fewest checkpointed blocks that halve the growth, or all of them if none do."""
+    half, blocks = training.limit_at(0.5), len(training.workload.blocks)
+    return bisect_left(range(blocks), True, key=lambda k: training.checkpoint_peak(k) <= half)
+
+
 def _checkpointing_peers(training: Training, report: Report) -> dict[str, tuple[Method, int]]:
     """Each kind of checkpointing with its peak. One that cannot run gets a row that says why."""
-    half, blocks = training.limit_at(0.5), len(training.workload.blocks)
-    enough = bisect_left(range(blocks), True, key=lambda k: training.checkpoint_peak(k) <= half)
+    enough, blocks = blocks_for_half_the_growth(training), len(training.workload.blocks)
     peers = {
         label: (training.checkpointing(count), training.checkpoint_peak(count))
         for label, count in [(_ENOUGH, enough), (_EVERY, blocks)]

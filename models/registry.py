@@ -12,6 +12,7 @@ _MODULES = {
     "resnet50": "vision",
     "densenet121": "vision",
     "inception": "vision",
+    "mobilenet": "vision",
     "unet": "unet",
     "gpt2": "language",
     "llama": "language",

@@ -33,4 +33,6 @@ def transformer(tiny: bool) -> Recipe:
     def draw_batch() -> Batch:
         return tuple(torch.randint(vocabulary, (2, sentences, length)))
 
-    return Recipe(Translator(vocabulary, length, width, layers), draw_batch, own_loss)
+    model = Translator(vocabulary, length, width, layers)
+    blocks = [*model.transformer.encoder.layers, *model.transformer.decoder.layers]
+    return Recipe(model, draw_batch, own_loss, blocks=blocks)

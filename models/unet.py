@@ -43,4 +43,5 @@ def unet(tiny: bool) -> Recipe:
     def draw_batch() -> Batch:
         return torch.randn(images, 3, side, side), torch.randint(classes, (images, side, side))
 
-    return Recipe(UNet([width << level for level in range(4)], classes), draw_batch, optimizer=sgd)
+    model = UNet([width << level for level in range(4)], classes)
+    return Recipe(model, draw_batch, optimizer=sgd, blocks=[model.stem, *model.down, *model.up])

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torchvision import models as zoo
 from torchvision.models.densenet import _DenseLayer, _Transition
+from torchvision.models.googlenet import Inception
+from torchvision.models.mobilenetv2 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
 
 from models.workload import Batch, Recipe, sgd
@@ -30,7 +32,13 @@ def densenet121(tiny: bool) -> Recipe:
 
 def inception(tiny: bool) -> Recipe:
     model = zoo.GoogLeNet(aux_logits=False, init_weights=False)
-    return _classifier(model, images=8, side=96 if tiny else 224)
+    return _classifier(model, images=8, side=96 if tiny else 224, block_types=[Inception])
+
+
+def mobilenet(tiny: bool) -> Recipe:
+    model = zoo.MobileNetV2(10, width_mult=0.25) if tiny else zoo.MobileNetV2()
+    side, classes = (64, 10) if tiny else (224, _CLASSES)
+    return _classifier(model, 6, side, classes, block_types=[InvertedResidual])
 
 
 def _classifier(

@@ -80,14 +80,17 @@ class Workload:
         return {name: digest(tensor) for name, tensor in tensors.items()}
 
     @contextmanager
-    def checkpointed(self, count: int | None = None, **options: Any) -> Iterator[None]:
+    def checkpointed(
+        self, count: int | None = None, wrap: Callable[[Any], Any] = lambda run: run, **options: Any
+    ) -> Iterator[None]:
         """Runs the first `count` blocks (default: all) under torch.utils.checkpoint.
 
         The first ones save the most: the last are recomputed while the rest is still held.
+        `wrap` is applied to each block's forward method, inside its checkpoint.
         """
         blocks = self.blocks[:count]
         for block in blocks:
-            vars(block)["forward"] = partial(_run_checkpointed, block.forward, options)
+            vars(block)["forward"] = partial(_run_checkpointed, wrap(block.forward), options)
         try:
             yield
         finally:

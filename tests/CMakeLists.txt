@@ -15,10 +15,22 @@ dtr_test_suite(engine dtr_engine)
 dtr_test_suite(logger dtr_logger dtr_json)
 dtr_test_suite(simulator dtr_simulator dtr_json)
 add_subdirectory(fuzz)
+
+# The runtime's library exports none of its parts. Those that need no torch are compiled again here.
+set(src ${PROJECT_SOURCE_DIR}/src)
+dtr_test_suite(runtime_parts dtr_engine)
+target_sources(runtime_parts_tests PRIVATE
+               ${src}/device/layout.cpp ${src}/device/page_pool.cpp ${src}/device/system_memory.cpp
+               ${src}/runtime/slowdown_meter.cpp ${src}/runtime/step_tracker.cpp
+               ${src}/runtime/verdict.cpp)
+target_compile_options(runtime_parts_tests PRIVATE -O0)
+dtr_test_suite(locking dtr_engine)
+target_sources(locking_tests PRIVATE
+               engine/checked_driver.cpp ${src}/locking/lock.cpp ${src}/locking/watched_mutex.cpp)
+target_compile_options(locking_tests PRIVATE -O0)
+
 if(DTR_WITH_TORCH)
   dtr_test_suite(runtime dtr::dtr dtr_engine)
-  target_sources(runtime_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/device/layout.cpp
-                                       ${PROJECT_SOURCE_DIR}/src/device/system_memory.cpp)
   target_compile_options(runtime_tests PRIVATE -O0)
 endif()
 if(DTR_WITH_TORCH AND DTR_BUILD_PYTHON)

@@ -37,7 +37,10 @@ class Inputs:
         }
 
     def copy(
-        self, *, with_grad: bool = False, store: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+        self,
+        *,
+        with_grad: bool = False,
+        store: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
     ) -> tuple[Any, list[Any]]:
         """The copies and their storages, which `store` makes. A clone is a checkpoint tensor."""
         storages = {key: store(flat) for key, flat in self._originals.items()}
@@ -76,7 +79,9 @@ def _slice_of_an_array(flat: torch.Tensor) -> torch.Tensor:
 def _kind(tensor: torch.Tensor) -> Any:
     """Equal for tensors that can stand in for each other. Indices cannot: few kernels check them."""
     is_number = tensor.is_floating_point() or tensor.is_complex()
-    return (tensor.shape, tensor.dtype) if is_number and tensor.layout == torch.strided else id(tensor)
+    return (
+        (tensor.shape, tensor.dtype) if is_number and tensor.layout == torch.strided else id(tensor)
+    )
 
 
 def _with_repeats(tree: Any) -> Any:

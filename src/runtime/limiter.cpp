@@ -70,7 +70,7 @@ Bytes Limiter::excess_of(Bytes bytes) const {
 bool Limiter::would_fit_plainly(Bytes bytes) {
   constexpr Bytes kSpareParts = 100;
   if (steps_.has_graph() && outgrown_limit_ == engine_.limit()) return false;
-  const Bytes spare = steps_.has_graph() ? engine_.limit() / kSpareParts : 0;
+  const Bytes spare = steps_.has_graph() ? engine_.resident_bytes() / kSpareParts : 0;
   const Bytes evicted = std::max<Bytes>(engine_.recomputable_bytes() - engine_.resident_bytes(), 0);
   return excess_of(bytes) + evicted + spare <= held_.count_abandoned();
 }

@@ -31,8 +31,10 @@ double SlowdownMeter::plain_cost() const {
     sum.cost += steps_[i].cost;
     sum.forward_cost += steps_[i].forward_cost;
   }
-  return std::max(static_cast<double>(sum.cost),
-                  cost_per_forward_ * static_cast<double>(sum.forward_cost));
+  // The last replays come before the last of the backward pass, so we err on the side of more.
+  constexpr double kMargin = 1.1;
+  return kMargin * std::max(static_cast<double>(sum.cost),
+                            cost_per_forward_ * static_cast<double>(sum.forward_cost));
 }
 
 }  // namespace dtr::runtime

@@ -137,6 +137,36 @@ TEST_CASE("a replay may restore another value") {
   driver.check_invariants(false);
 }
 
+TEST_CASE(
+    "a value that is wanted while its replay is in flight is computed twice, and filled once") {
+  CheckedDriver driver("lru");
+  Value* old = driver.compute({});
+  Value* value = driver.call({old}, {{1, 0}}).front();
+  driver.engine().evict(*value);
+  int replays = 0;
+  driver.during_replay = [&] {
+    if (++replays == 2) driver.read({value});  // The write has stolen the old buffer by now.
+  };
+  driver.read({value});
+  CHECK(replays == 4);
+  driver.check_invariants(false);
+}
+
+TEST_CASE("a replay does not read a buffer that a first run is overwriting") {
+  CheckedDriver driver("lru");
+  Value* written = driver.compute({});
+  Value* reader = driver.compute({written});
+  driver.engine().evict(*reader);
+  const CheckedDriver::Values inputs{written};
+  driver.engine().begin_call(inputs, 0);
+  driver.engine().begin_overwrite(*written);
+  driver.read({reader});
+  CHECK_FALSE(written->live);
+  CHECK(driver.engine().counters().recomputed_ops == 2);
+  driver.engine().abandon_call(inputs);
+  driver.check_invariants(false);
+}
+
 TEST_CASE("a deep replay does not lock all of its inputs at once") {
   CheckedDriver driver(GENERATE("online", "lru", "largest", "random"), 4);
   Value* sum = driver.compute({});

@@ -2,6 +2,7 @@
 
 #include <catch2/catch.hpp>
 
+#include "engine/planner/known_steps.h"
 #include "engine/planner/recorder.h"
 #include "engine/simulation.h"
 #include "training_trace.h"
@@ -147,6 +148,49 @@ TEST_CASE("in a real run, plan takes over after one step and auto after two") {
   const Costs automatic = step_costs("auto", {{}, {}, {}});
   CHECK(automatic[2] < online);
   CHECK(automatic == Costs{online, online, automatic[2]});
+}
+
+TEST_CASE("a plan stands while nothing real changes") {
+  // Returns how many plans were made in 100 steps, whose costs `change` may alter.
+  const auto count_plans = [](const auto& change, Nanos overrun = 0) {
+    const planner::Step base = record(training_trace({{.unit = 100'000'000}}));
+    planner::KnownSteps steps(/*thrifty=*/true);
+    int plans = 0;
+    for (int round = 0; round < 100; ++round) {
+      planner::Step step = base;
+      for (planner::Index i = 0; i < step.size(); ++i) change(step.moments[i].cost, round, i);
+      planner::KnownSteps::Outcome outcome{kLimit, 1'000'000'000'000, /*evicted=*/true};
+      if (auto* known = steps.predict(step.moments[0].signature, step.first_untracked, kLimit)) {
+        if (steps.should_plan(*known)) {
+          steps.plan(*known);
+          ++plans;
+        }
+        if (known->plan) {
+          outcome = {kLimit, overrun, true, /*began_with_plan=*/true, known->id};
+          for (const auto& action : known->plan->actions) {
+            if (action.position.is_replay())
+              outcome.recompute_cost += step.moments[action.position.op].cost;
+          }
+        }
+      }
+      steps.learn(step, outcome);
+    }
+    return plans;
+  };
+  const auto no_change = [](Nanos& /*cost*/, int /*round*/, int /*moment*/) {};
+  const int quick_and_full = 2;
+  CHECK(count_plans(no_change) == quick_and_full);
+  // The whole machine gets slower and faster; and one step in ten is disturbed.
+  CHECK(count_plans([](Nanos& cost, int round, int) { cost *= 1 + round / 7 % 3; }) ==
+        quick_and_full);
+  CHECK(count_plans([](Nanos& cost, int round, int i) {
+          cost *= round % 10 == 9 ? 1 + i % 5 : 1;
+        }) == quick_and_full);
+  // Some operators get slower for good.
+  CHECK(count_plans([](Nanos& cost, int round, int i) { cost *= round > 50 ? 1 + i % 5 : 1; }) ==
+        2 * quick_and_full);
+  // Every step recomputes more than any plan says.
+  CHECK(count_plans(no_change, 10'000'000'000) <= 2 * quick_and_full);
 }
 
 TEST_CASE("auto does not plan steps that are too quick to repay it") {

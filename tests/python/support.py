@@ -54,6 +54,13 @@ def room_for(activations):
     return dtr.memory_allocated("cpu") + int(activations * ACTIVATION)
 
 
+def plain_peak(work):
+    """With no result large enough to track, a budget only counts bytes."""
+    with budget(None, min_bytes=1 << 60) as run:
+        work()
+    return run.stats.peak_bytes
+
+
 def strides_of(tensor):
     return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
 

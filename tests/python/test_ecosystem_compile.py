@@ -3,6 +3,7 @@
 import pytest
 import torch
 from limited_training import assert_exact_under_limit, model_state, run_limited, run_plain
+from support import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_dtr as dtr
@@ -29,6 +30,21 @@ def partly_compiled(backend):
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_compiled_parts_between_recomputed_ones(backend):
     assert_exact_under_limit(partly_compiled(backend))
+
+
+def test_inductors_results_stay_and_those_computed_from_them_are_recomputed():
+    compiled, x = torch.compile(lambda t: t.sin() * 2, backend="inductor"), torch.randn(64, 64)
+    want = compiled(x.cos()).exp()
+    with dtr.budget(None, device="cpu") as run:
+        source = x.cos()
+        assert dtr.evict(source)
+        inner = compiled(source)
+        assert run.stats.recomputed_ops == 1
+        outer = inner.exp()
+        assert not dtr.evict(inner)
+        assert dtr.evict(outer)
+        assert_same_bits(outer, want)
+    assert run.stats.recomputed_ops == 2
 
 
 def test_first_compiled_inside_a_budget():
@@ -75,18 +91,22 @@ def test_compiled_code_reads_evicted_inputs_and_writes_what_they_came_from(backe
             all(map(torch.equal, program(), expected))
         return
     with evict_everything(device="cpu") as run:
-        assert all(map(torch.equal, program(), expected))
+        assert_same_bits(program(), expected)
     assert run.stats.recomputed_ops > 0
 
 
-def test_budget_entered_inside_a_compiled_function():
-    @torch.compile(backend="aot_eager")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_budget_entered_inside_a_compiled_function(backend):
+    @torch.compile(backend=backend)
     def step(x):
-        with dtr.budget(None, device="cpu"):
-            return x.sin().exp()
+        with dtr.budget(None, device="cpu") as run:
+            return x.sin().exp(), run
 
     x = torch.randn(64, 64)
-    assert torch.equal(step(x), x.sin().exp())
+    result, run = step(x)
+    assert dtr.evict(result)
+    assert_same_bits(result, x.sin().exp())
+    assert run.stats.recomputed_ops == 2
 
 
 def test_default_device_after_compiling():

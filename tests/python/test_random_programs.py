@@ -1,4 +1,4 @@
-"""Random programs of views, writes, releases and budgets give plain PyTorch's bits.
+"""Random programs of views, writes, releases and budgets give plain PyTorch's bits, in its memory.
 
 DTR_TEST_SEEDS=5000 runs more of them.
 """
@@ -7,7 +7,8 @@ import gc
 import os
 
 import pytest
-from random_programs import BudgetMachine, settled_memory, write_program
+from random_programs import BudgetMachine, PlainMachine, settled_memory, write_program
+from support import budget, plain_peak
 
 from benchmarks.operators.snapshots import first_difference
 from torch_dtr.testing import history_size
@@ -24,6 +25,12 @@ def quick_collections():
     gc.unfreeze()
 
 
+def assert_same_sights(seen, expected, listing):
+    for (line, plain), (_, ours) in zip(expected, seen, strict=True):
+        if difference := first_difference(plain, ours):
+            pytest.fail(f"{line}: {difference}{listing}")
+
+
 def check_program(seed):
     """Returns how many operators were recomputed."""
     lines, expected = write_program(seed)
@@ -32,9 +39,7 @@ def check_program(seed):
     machine = BudgetMachine()
     for line in lines:
         machine.execute(line)
-    for (line, plain), (_, ours) in zip(expected, machine.finish(), strict=True):
-        if difference := first_difference(plain, ours):
-            pytest.fail(f"{line}: {difference}{listing}")
+    assert_same_sights(machine.finish(), expected, listing)
     assert (settled_memory(), history_size()) == baseline, listing
     return machine.recomputed_ops()
 
@@ -44,3 +49,36 @@ def test_programs_give_the_same_bits_and_leave_nothing_behind(first_seed):
     counts = [check_program(seed) for seed in range(first_seed, first_seed + BATCH)]
     # A few programs end their budget, or pin everything, before anything is evicted.
     assert sum(count > 0 for count in counts) > BATCH // 2
+
+
+def check_limit_just_above_the_plain_peak(seed):
+    """Runs the program without its own budgets and controls. Returns the longest history."""
+    lines, expected = write_program(seed)
+    history = []
+
+    def run():
+        machine = PlainMachine()
+        for line in lines:
+            machine.execute(line)
+            history.append(history_size())
+        return machine.finish()
+
+    before = settled_memory()
+    limit = before + int(1.02 * (plain_peak(run) - before))
+    assert settled_memory() == before
+    with budget(limit, min_bytes=0) as limited:
+        seen = run()
+    listing = "\n".join([f"\n# Seed {seed}", *lines])
+    assert_same_sights(seen, expected, listing)
+    assert limited.stats.peak_bytes <= limit, listing
+    return max(history)
+
+
+@pytest.mark.parametrize("first_seed", range(0, SEEDS // 2, BATCH))
+def test_programs_run_just_above_their_plain_peak(first_seed):
+    gc.disable()  # A collection would free cycles at other moments in the two runs.
+    try:
+        sizes = [check_limit_just_above_the_plain_peak(first_seed + i) for i in range(BATCH)]
+    finally:
+        gc.enable()
+    assert sum(size > 0 for size in sizes) > BATCH // 2

@@ -160,6 +160,49 @@ TEST_CASE("a replayed kernel can evict from its worker threads") {
   CHECK(budget.stats().peak_bytes <= limit);
 }
 
+TEST_CASE("threads read, write, expose and drop what others are recomputing") {
+  const at::Tensor source = at::arange(kRows * kWidth, at::kFloat);
+  const at::Tensor weight = at::ones({kRows * kWidth});
+  const auto limit = room_for(40);
+  const dtr::Options options{.device = at::kCPU, .max_slowdown = HUGE_VAL};
+  const dtr::Budget budget(limit, options);
+  std::vector<at::Tensor> shared{source * weight};
+  while (shared.size() < 12) shared.push_back((shared.back() * weight).add_(1));
+
+  const auto work = [&](unsigned seed) {
+    const dtr::Budget own(limit, options);
+    std::mt19937 random(seed);
+    int wrong = 0;
+    for (int round = 0; round < 300; ++round) {
+      const std::size_t index = random() % shared.size();
+      const at::Tensor copy = shared[index].clone();
+      const at::Tensor doubled = copy * 2;
+      copy.sub_(static_cast<int>(index));
+      if (random() % 4 == 0) dtr::evict_all();
+      if (random() % 4 == 0) dtr::pin(copy);
+      if (random() % 4 == 0) wrong += copy.const_data_ptr<float>()[5] == 5 ? 0 : 1;
+      if (seed == 0 && round % 100 == 99) weight.mul_(1);
+      wrong += (doubled / 2 - copy).eq(static_cast<int>(index)).all().item<bool>() ? 0 : 1;
+    }
+    return wrong;
+  };
+  std::vector<std::future<int>> threads;
+  for (unsigned seed = 0; seed < 4; ++seed)
+    threads.push_back(std::async(std::launch::async, work, seed));
+  for (auto& thread : threads) CHECK(thread.get() == 0);
+  CHECK(budget.stats().recomputed_ops > 0);
+}
+
+TEST_CASE("results are plain while a pause lasts") {
+  const at::Tensor x = at::ones({kRows, kWidth});
+  const dtr::Budget budget(std::nullopt, on_cpu());
+  {
+    const dtr::Paused paused;
+    CHECK_FALSE(dtr::is_checkpoint(x.sin()));
+  }
+  CHECK(dtr::is_checkpoint(x.sin()));
+}
+
 TEST_CASE("a storage that is emptied unseen gives an error, not a crash") {
   const at::Tensor x = at::ones({kRows, kWidth});
   const dtr::Budget budget(std::nullopt, on_cpu());

@@ -1,6 +1,7 @@
 #include "engine/planner/known_steps.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <utility>
 
@@ -10,8 +11,12 @@ namespace {
 constexpr std::size_t kMaxSteps = 8;
 // Steps of one structure are the same step if their fixed memory is within this part of the limit.
 constexpr Bytes kMemoryParts = 128;
-// Costs have drifted once they differ by this part in all.
-constexpr Nanos kCostParts = 8;
+// Costs have drifted once the operators' shares of the step differ by this much in all. If the
+// whole machine gets slower, the best plan stays the same.
+constexpr double kLeastDrift = 0.125;
+// Each plan that is made for a drift waits so many times longer for the next, as noise never ends.
+constexpr int kPatienceFactor = 4;
+constexpr int kMostPatience = 512;
 // The part of a step's recomputation that planning is expected to save: over online, over a plan
 // for costs or memory that have drifted, and over a quick plan.
 constexpr Nanos kFirstPlanParts = 8;
@@ -30,14 +35,30 @@ bool has_same_memory(const Step& a, const Step& b, Bytes limit) {
   });
 }
 
+double total_cost(const Step& step) {
+  Nanos total = 1;
+  for (const Moment& moment : step.moments) total += moment.cost;
+  return static_cast<double>(total);
+}
+
 bool has_same_costs(const Step& a, const Step& b) {
-  Nanos total = 0;
-  Nanos difference = 0;
+  const double total_a = total_cost(a);
+  const double total_b = total_cost(b);
+  double difference = 0;
   for (Index i = 0; i < a.size(); ++i) {
-    total += a.moments[i].cost;
-    difference += std::abs(a.moments[i].cost - b.moments[i].cost);
+    difference += std::abs(static_cast<double>(a.moments[i].cost) / total_a -
+                           static_cast<double>(b.moments[i].cost) / total_b);
   }
-  return difference <= total / kCostParts;
+  return difference <= kLeastDrift;
+}
+
+// What the plan's replays take at this step's costs.
+Nanos price(const Plan& plan, const Step& step) {
+  Nanos cost = 0;
+  for (const Plan::Action& action : plan.actions) {
+    if (action.position.is_replay()) cost += step.moments[action.position.op].cost;
+  }
+  return cost;
 }
 
 void set_limit(KnownStep& known, Bytes limit) {
@@ -48,6 +69,7 @@ void set_limit(KnownStep& known, Bytes limit) {
   known.effort.reset();
   known.plan.reset();
   known.has_overrun = false;
+  known.drifting_steps = 0;
 }
 
 }  // namespace
@@ -78,19 +100,30 @@ void KnownSteps::learn(const Step& step, const Outcome& outcome) {
   if (previous != nullptr) previous->successor = known.id;
   set_limit(known, outcome.limit);
   known.sightings = std::min(known.sightings + 1, 2);
+  review_plan(known, step, outcome);
+}
 
+// Decides whether the step should be planned again, and adds what that would have saved.
+void KnownSteps::review_plan(KnownStep& known, const Step& step, const Outcome& outcome) {
   const Nanos cost = outcome.recompute_cost;
-  if (!outcome.began_with_plan) known.online_cost = cost;
   const bool followed = known.plan && outcome.completed_plan == known.id;
-  const Nanos overrun = followed ? cost - known.plan->cost : 0;
+  const Nanos overrun = followed ? cost - price(*known.plan, step) : 0;
   // A second overrun has a cause that no plan can see, such as a fragmented device.
-  const bool overran = overrun > cost / kFreshPlanParts;
-  const bool drifted = !has_same_costs(known.step, step);
-  if (!known.effort || drifted || (overran && !known.has_overrun)) {
+  const bool overran = overrun > cost / kFreshPlanParts && !known.has_overrun;
+  known.drifting_steps = has_same_costs(known.step, step) ? 0 : known.drifting_steps + 1;
+  const bool drifted = known.effort && known.drifting_steps >= known.patience;
+  if (drifted) known.patience = std::min(known.patience * kPatienceFactor, kMostPatience);
+  if (!known.effort || drifted || overran) {
+    if (known.online_cost != kForever) {
+      const double scale = total_cost(step) / total_cost(known.step);
+      known.online_cost = std::llround(scale * static_cast<double>(known.online_cost));
+    }
     known.step = step;
     known.effort.reset();
-    known.has_overrun = !drifted && (known.has_overrun || overran);
+    known.has_overrun = known.has_overrun || overran;
+    known.drifting_steps = 0;
   }
+  if (!outcome.began_with_plan) known.online_cost = cost;
   if (known.effort == Effort::kQuick) {
     known.credit += cost / kFullPlanParts;
   } else if (!known.effort) {
@@ -134,7 +167,11 @@ bool KnownSteps::should_plan(const KnownStep& known) const {
 void KnownSteps::plan(KnownStep& known) const {
   known.effort = next_effort(known);
   known.credit = 0;
-  known.plan = make_plan(known.step, known.limit, *known.effort);
+  std::optional<Plan> fresh = make_plan(known.step, known.limit, *known.effort);
+  // A quick plan for new costs is often worse than the full one that we have.
+  if (known.plan) known.plan->cost = price(*known.plan, known.step);
+  const bool old_is_better = fresh && known.plan && known.plan->cost < fresh->cost;
+  if (!old_is_better || known.has_overrun) known.plan = std::move(fresh);
   if (known.plan && known.plan->cost >= known.online_cost) known.plan.reset();
 }
 

@@ -21,6 +21,8 @@ struct KnownStep {
   std::optional<Effort> effort;  // Of the last attempt, unless the step has drifted since.
   std::optional<Plan> plan;
   bool has_overrun = false;  // A plan has cost more than it said, and was made again for that.
+  int drifting_steps = 0;    // In a row, whose costs differ from those that the plan was made for.
+  int patience = 2;          // How many of those it takes to plan again.
 };
 
 class KnownSteps {
@@ -44,6 +46,7 @@ class KnownSteps {
   void plan(KnownStep& known) const;
 
  private:
+  static void review_plan(KnownStep& known, const Step& step, const Outcome& outcome);
   KnownStep& add(const Step& step);
   Effort next_effort(const KnownStep& known) const;
 

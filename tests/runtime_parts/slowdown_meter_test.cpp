@@ -1,0 +1,35 @@
+#include "runtime/slowdown_meter.h"
+
+#include <catch2/catch.hpp>
+
+namespace dtr::runtime {
+
+TEST_CASE("a step's cost is estimated from its forward pass until it is known") {
+  SlowdownMeter meter;
+  meter.begin_step(1);
+  meter.add_first_run(100, /*is_forward=*/true);
+  CHECK(meter.plain_cost() == Approx(330));
+  meter.add_first_run(400, /*is_forward=*/false);
+  CHECK(meter.plain_cost() == Approx(550));
+
+  meter.begin_step(10);
+  meter.add_first_run(10, /*is_forward=*/true);
+  CHECK(meter.plain_cost() == Approx(55));  // The last backward pass took four times its forward.
+}
+
+TEST_CASE("the step in which a replayed operator first ran counts too") {
+  SlowdownMeter meter;
+  for (const std::uint64_t first : {1, 10, 20}) {
+    meter.begin_step(first);
+    meter.add_first_run(100, /*is_forward=*/true);
+  }
+  meter.add_replay(25, 7);
+  CHECK(meter.plain_cost() == Approx(330));
+  meter.add_replay(10, 7);
+  CHECK(meter.plain_cost() == Approx(660));
+  CHECK(meter.lost() == 14);
+  meter.begin_step(30);
+  CHECK(meter.plain_cost() + static_cast<double>(meter.lost()) == 0);
+}
+
+}  // namespace dtr::runtime
