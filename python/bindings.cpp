@@ -32,6 +32,9 @@ std::uint64_t current_task() {
   return py::module_::import("torch_dtr._openers").attr("current_task")().cast<std::uint64_t>();
 }
 
+// Without the GIL the count may be out of date, as it may be a moment after any reading.
+std::size_t count_references(void* object) { return Py_REFCNT(static_cast<PyObject*>(object)); }
+
 // Local, so it comes before torch's translator, which makes a RuntimeError of every standard error.
 void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
   try {
@@ -157,7 +160,8 @@ PYBIND11_MODULE(_C, module) {
       py::module_::import("torch").attr("OutOfMemoryError").ptr(), nullptr);
   if (budget_exceeded_type == nullptr) throw py::error_already_set();
   module.attr("BudgetExceeded") = py::handle(budget_exceeded_type);
-  dtr::internal::set_interpreter_hooks({make_refusal, block_without_gil, current_task});
+  dtr::internal::set_interpreter_hooks(
+      {make_refusal, block_without_gil, current_task, count_references});
   py::register_local_exception_translator(translate);
   bind_budgets(module);
   bind_tensors(module);

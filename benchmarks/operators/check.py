@@ -48,7 +48,9 @@ def check(cell: Cell) -> Row:
         row.samples += 1
         for kind, trial in trials_of(sample).items():
             compare(row, f"sample {index}, {kind}", trial)
-            if observe:  # A mode changes some of autograd's formulas, so both runs are in one.
+            # A mode changes some of autograd's formulas, so both runs are in one. The audit would
+            # take a write to a repeated tensor for writes to all of its places.
+            if observe and kind not in ("repeated argument", "out= an input"):
                 compare(row, f"sample {index}, {kind}, in a mode", trial, audit, census)
     row.fates, row.undeclared = dict(census.fates), audit.findings
     return row

@@ -77,7 +77,7 @@ def _slice_of_an_array(flat: torch.Tensor) -> torch.Tensor:
 
 
 def _kind(tensor: torch.Tensor) -> Any:
-    """Equal for tensors that can stand in for each other. Indices cannot: few kernels check them."""
+    """Equal for tensors that can stand in for each other. Indices cannot, being unchecked."""
     is_number = tensor.is_floating_point() or tensor.is_complex()
     return (
         (tensor.shape, tensor.dtype) if is_number and tensor.layout == torch.strided else id(tensor)

@@ -6,6 +6,7 @@ docs/design.md lists them, with those of the library.
 import atexit
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,9 +30,8 @@ def install() -> None:
 
 
 def _wrap_silent_writers() -> None:
-    """Three methods of torch's endanger a replay's inputs, and tell nobody."""
-    resize, export = torch.UntypedStorage.resize_, torch.Tensor.__dlpack__
-    share = torch.UntypedStorage.share_memory_
+    """Some functions of torch's endanger a replay's inputs, and tell nobody."""
+    resize, share = torch.UntypedStorage.resize_, torch.UntypedStorage.share_memory_
 
     # FSDP frees weights this way while results computed from them may be evicted.
     @functools.wraps(resize)
@@ -46,16 +46,22 @@ def _wrap_silent_writers() -> None:
         _C.after_sharing(self)
         return shared
 
-    # Another library can then write the tensor's memory.
-    @functools.wraps(export)
-    def export_announced(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        capsule = export(self, *args, **kwargs)
-        _C.note_exposed(self)
-        return capsule
-
     torch.UntypedStorage.resize_ = resize_announced  # type: ignore[assignment, method-assign]
     torch.UntypedStorage.share_memory_ = share_announced  # type: ignore[method-assign]
-    torch.Tensor.__dlpack__ = export_announced  # type: ignore[assignment, method-assign]
+    torch.Tensor.__dlpack__ = _announce_export(torch.Tensor.__dlpack__)  # type: ignore[method-assign]
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _announce_export(torch.utils.dlpack.to_dlpack)
+
+
+def _announce_export(export: Callable[..., Any]) -> Any:
+    """Another library can write the memory of an exported tensor."""
+
+    @functools.wraps(export)
+    def announced(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        capsule = export(data, *args, **kwargs)
+        _C.note_exposed(data)
+        return capsule
+
+    return announced
 
 
 def _before_update(_: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -41,6 +41,7 @@ void set_interpreter_hooks(const InterpreterHooks& hooks) {
   runtime::set_refusal_hook(hooks.make_refusal);
   locking::set_blocking_hook(hooks.block_on);
   task_hook = hooks.current_task;
+  checkpoint_tensor::count_python_references = hooks.count_references;
 }
 
 std::uint64_t current_task() {
@@ -54,7 +55,8 @@ void before_reallocation(const c10::Storage& storage) {
 
 void after_sharing(const c10::Storage& storage) {
   const Lock lock;
-  if (storage.device().is_cpu()) device::cpu().notice(*storage.unsafeGetStorageImpl());
+  if (storage.device().is_cpu())
+    Runtime::get(c10::kCPU).limiter().notice(*storage.unsafeGetStorageImpl(), {});
 }
 
 void note_exposed(const at::Tensor& tensor) {

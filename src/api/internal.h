@@ -24,6 +24,8 @@ struct InterpreterHooks {
   void (*block_on)(const std::function<void()>& wait);
   // A number for the running asyncio task, or 0.
   std::uint64_t (*current_task)();
+  // Must not take the GIL.
+  std::size_t (*count_references)(void* object);
 };
 DTR_API void set_interpreter_hooks(const InterpreterHooks& hooks);
 

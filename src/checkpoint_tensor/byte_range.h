@@ -4,6 +4,7 @@
 
 #include <string_view>
 
+#include "engine/contract.h"
 #include "engine/types.h"
 
 namespace dtr::checkpoint_tensor {
@@ -32,6 +33,7 @@ struct ByteRange {
 
   // REQUIRES: the storage is on the host.
   std::string_view bytes_in(c10::StorageImpl& storage) const {
+    DTR_REQUIRE(storage.device_type() == c10::kCPU);
     const auto* first = static_cast<const char*>(storage._mutable_data_ptr_no_checks().get());
     return {first + begin, static_cast<std::size_t>(size())};
   }

@@ -1,8 +1,10 @@
 #include "checkpoint_tensor/exposure.h"
 
 #include <ATen/MapAllocator.h>
+#include <sys/stat.h>
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
+#include "checkpoint_tensor/held_inputs.h"
 #include "device/storage_set.h"
 
 namespace dtr::checkpoint_tensor {
@@ -15,32 +17,35 @@ device::StorageSet& noted_as_exposed() {
   return *storages;
 }
 
-// Whether the memory is from PyTorch's allocator, or is a file that PyTorch has mapped privately.
-bool belongs_to_pytorch(c10::StorageImpl* storage) {
-  const c10::DataPtr* data = &storage->_mutable_data_ptr_no_checks();
-  const bool is_slice = data->get_deleter() == slice_deleter;
-  if (is_slice)
-    data = &static_cast<c10::StorageImpl*>(data->get_context())->_mutable_data_ptr_no_checks();
-  if (const auto* mapping = at::MapAllocator::fromDataPtr(*data)) {
-    return (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM)) == 0;
-  }
-  // share_memory_() takes a storage's allocator away, and borrowing makes it unresizable.
-  return !is_slice && storage->allocator() != nullptr &&
-         (storage->resizable() || storage->allocator()->is_simple_data_ptr(*data));
+const at::MapAllocator* mapping_of(c10::StorageImpl& storage) {
+  return at::MapAllocator::fromDataPtr(whole_storage_of(storage)._mutable_data_ptr_no_checks());
+}
+
+bool is_loaded_weight(const at::TensorBase& tensor, Reading reading) {
+  const auto* mapping = mapping_of(*peek_storage(*tensor.unsafeGetTensorImpl()));
+  constexpr int kShared = at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM;
+  if (mapping == nullptr || (mapping->flags() & kShared) != 0) return false;
+  return reading.may_be_a_weight ||
+         (tensor.requires_grad() && (tensor.is_view() ? tensor._base() : tensor).is_leaf());
 }
 
 }  // namespace
 
-bool is_exposed(const at::TensorBase& tensor, bool is_held_in_place) {
+bool is_exposed(const at::TensorBase& tensor, Reading reading) {
   c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
   if (const auto* ours = CheckpointStorage::from(storage); ours != nullptr && ours->exposed) {
     return true;
   }
   if (noted_as_exposed().contains(storage)) return true;
-  if (storage->resizable() && storage->allocator() != nullptr) return false;
-  if (!belongs_to_pytorch(storage)) return true;
-  // numpy() makes a storage unresizable. While the array exists, it is one holder too many.
-  return !is_held_in_place && holders(*storage) > (tensor.is_view() ? 2 : 1);
+  // share_memory_() takes a storage's allocator away, and borrowing makes it unresizable.
+  const c10::Allocator* allocator = storage->allocator();
+  if (allocator != nullptr && storage->resizable()) return false;
+  const bool is_allocated =
+      allocator != nullptr && allocator->is_simple_data_ptr(storage->_mutable_data_ptr_no_checks());
+  if (!is_allocated && !is_loaded_weight(tensor, reading)) return true;
+  // So does numpy(). While the array exists, it is one holder too many.
+  const bool has_base = tensor.is_view() && !has_left_its_base(tensor);
+  return !reading.is_held_in_place && holders(*storage) > (has_base ? 2 : 1);
 }
 
 void note_exposed(c10::StorageImpl& storage) { noted_as_exposed().insert(storage); }
@@ -48,6 +53,27 @@ void note_exposed(c10::StorageImpl& storage) { noted_as_exposed().insert(storage
 void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice) {
   const c10::DataPtr& data = slice.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
   if (data.get_context() == whole.unsafeGetStorageImpl()) slice_deleter = data.get_deleter();
+}
+
+c10::StorageImpl& whole_storage_of(c10::StorageImpl& storage) {
+  const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
+  const bool is_slice = data.get_deleter() == slice_deleter.load(std::memory_order_relaxed);
+  return is_slice ? *static_cast<c10::StorageImpl*>(data.get_context()) : storage;
+}
+
+std::optional<FileStamp> stamp_of_mapped_file(c10::StorageImpl& storage) {
+  const auto* mapping =
+      storage.resizable() && storage.allocator() != nullptr ? nullptr : mapping_of(storage);
+  struct stat file {};
+  if (mapping == nullptr || stat(mapping->filename(), &file) != 0) return std::nullopt;
+  constexpr std::int64_t kNanosPerSecond = 1'000'000'000;
+  return FileStamp{file.st_ino, file.st_mtim.tv_sec * kNanosPerSecond + file.st_mtim.tv_nsec};
+}
+
+// A file that was replaced or removed lives on, unchanged, behind its mapping.
+bool has_been_rewritten(c10::StorageImpl& storage, const FileStamp& then) {
+  const auto now = stamp_of_mapped_file(storage);
+  return now && now->inode == then.inode && now->modified != then.modified;
 }
 
 }  // namespace dtr::checkpoint_tensor

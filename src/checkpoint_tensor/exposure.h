@@ -8,15 +8,25 @@
 //
 // So a recipe never reads such memory in place. It gets a copy of what its kernel read, if that is
 // smaller than the results; otherwise the results stay resident.
+//
+// The one exception is weights in a privately mapped file, as loaders leave them. Copies would
+// double them, and such a file is hardly ever rewritten. So a replay only checks that it has not
+// been.
 #pragma once
 
 #include <ATen/core/TensorBase.h>
 
 namespace dtr::checkpoint_tensor {
 
-// All but the last need the lock. A storage that is held in place was not exposed then, which
-// explains the further holders that autograd has given it since.
-bool is_exposed(const at::TensorBase& tensor, bool is_held_in_place);
+// How a call comes to read a plain tensor.
+struct Reading {
+  // Then it was not exposed when it was first held, and its further holders are autograd's.
+  bool is_held_in_place = false;
+  bool may_be_a_weight = false;  // It is an operand of a matrix product or the like.
+};
+
+// This and the next need the lock.
+bool is_exposed(const at::TensorBase& tensor, Reading reading);
 
 // For a way out that leaves no trace on the storage, such as DLPack, or a write that was found out.
 void note_exposed(c10::StorageImpl& storage);
@@ -24,5 +34,16 @@ void note_exposed(c10::StorageImpl& storage);
 // Shows what a slice of a storage looks like, which only Python can make. Loaded weights are slices
 // of a mapped file.
 void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice);
+// The storage that this one is a slice of, or else itself.
+c10::StorageImpl& whole_storage_of(c10::StorageImpl& storage);
+
+struct FileStamp {
+  std::uint64_t inode;
+  std::int64_t modified;
+};
+
+// Empty unless the storage lies in a file that PyTorch has mapped, and that is still there.
+std::optional<FileStamp> stamp_of_mapped_file(c10::StorageImpl& storage);
+bool has_been_rewritten(c10::StorageImpl& storage, const FileStamp& then);
 
 }  // namespace dtr::checkpoint_tensor

@@ -81,7 +81,7 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   void let_go() {
     if (!storage) return;
     stop_being_findable();
-    drop_later(std::exchange(storage, {}));
+    drop_safely(std::exchange(storage, {}));
   }
 
   std::string_view copied_bytes() const {
@@ -96,6 +96,7 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   c10::Storage storage;  // Null once the bytes are copied.
   Bytes bytes;
   std::size_t checksum;
+  std::optional<FileStamp> file = stamp_of_mapped_file(*storage.unsafeGetStorageImpl());
   c10::VariableVersion version{c10::VariableVersion::DISABLED};
   std::uint32_t recorded_version = 0;
   std::thread::id reader = std::this_thread::get_id();
@@ -117,6 +118,8 @@ bool HeldInputs::is_intact(const Held& input) const {
   if (!input.storage) return true;
   const auto bytes = static_cast<Bytes>(input.storage.nbytes());
   if (bytes < input.bytes) return false;
+  if (input.file && has_been_rewritten(*input.storage.unsafeGetStorageImpl(), *input.file))
+    return false;
   const bool same_version =
       !input.version.enabled() || input.version.current_version() == input.recorded_version;
   return (same_version && (bytes > input.bytes || sample(input.storage) == input.checksum)) ||
@@ -238,12 +241,12 @@ c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reade
   const Held& input = held(value);
   if (!is_intact(input)) {
     find_intact(input.storage.unsafeGetStorageImpl());
-    TORCH_CHECK(
-        false, "torch_dtr cannot recompute a result of ", reader,
-        ": one of its inputs has since been changed or freed without PyTorch's knowledge, "
-        "through a raw pointer or by a thread outside the budget. Run the step again, which "
-        "will copy that input; or use a clone() of it that you have passed to "
-        "torch_dtr.pin().");
+    TORCH_CHECK(false, "torch_dtr cannot recompute a result of ", reader,
+                ": one of its inputs has since been changed or freed without PyTorch's knowledge, "
+                "through a raw pointer, a mapped file or a thread outside the budget. Run the step "
+                "again, which "
+                "will copy that input; or use a clone() of it that you have passed to "
+                "torch_dtr.pin().");
   }
   const char* data = input.storage ? address(input.storage) : nullptr;
   if (input.copy.get() != nullptr) data = input.copied_bytes().data() - input.copied.begin;

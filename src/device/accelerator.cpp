@@ -103,7 +103,7 @@ Bytes Accelerator::count_elsewhere() {
 
 Bytes Accelerator::reserved_bytes() {
   const std::scoped_lock lock(mutex_);
-  recount();
+  recount(lock);
   return reserved_;
 }
 

@@ -82,6 +82,7 @@ class Accelerator final : public MeteredDevice {
     std::uint64_t signature;
   };
 
+  bool allocator_takes_gil() override { return cache_->records_history(); }
   void copy_into(const c10::DataPtr& target, const void* source, Bytes bytes, Bytes padding);
   Bytes count_elsewhere() override;
   c10::Event mark_time();

@@ -35,6 +35,9 @@ class BlockCache {
     return request > kLargestSmallBlock ? request : 0;
   }
 
+  // Whether it notes a Python traceback for each block.
+  virtual bool records_history() { return false; }
+
   // The rest is called only if this is true.
   virtual bool shows_blocks() const { return false; }
   // Calls `allocate`, but gives up with a null pointer before the allocator asks the driver.

@@ -115,9 +115,9 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
     mutex_.lock();
   }
 
-  void unlock() {
+  void unlock(bool in_child) {
     mutex_.unlock();
-    memory_.unlock();
+    memory_.unlock(in_child);
   }
 
  private:
@@ -158,6 +158,6 @@ Uncounted::Uncounted() : before_(std::exchange(uncounted, true)) {}
 Uncounted::~Uncounted() { uncounted = before_; }
 
 void lock_cpu_allocator() { instance().lock(); }
-void unlock_cpu_allocator() { instance().unlock(); }
+void unlock_cpu_allocator(bool in_child) { instance().unlock(in_child); }
 
 }  // namespace dtr::device

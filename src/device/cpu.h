@@ -21,6 +21,6 @@ class Uncounted {
 
 // To be called around fork(), so that the child finds the allocator's tables unlocked.
 void lock_cpu_allocator();
-void unlock_cpu_allocator();
+void unlock_cpu_allocator(bool in_child);
 
 }  // namespace dtr::device

@@ -12,6 +12,7 @@
 
 #include "cost/call_statistics.h"
 #include "engine/types.h"
+#include "locking/lock.h"
 
 namespace dtr::device {
 
@@ -34,13 +35,18 @@ struct Timer {
   std::optional<c10::Event> event;
 };
 
-// Apart from bytes_in_use and start_timer, callers hold the runtime's lock.
+// Apart from lock_for_allocation, bytes_in_use and start_timer, callers hold the runtime's lock.
 class Device {
  public:
   explicit Device(c10::Device id) : id_(id) {}
   virtual ~Device() = default;
 
   c10::Device id() const { return id_; }
+
+  // The runtime's lock, for code that runs inside one of this device's allocations.
+  locking::AllocationLock lock_for_allocation() {
+    return locking::AllocationLock([this] { return allocator_takes_gil(); });
+  }
 
   // The gate is asked at `limit`. That may be above `promised`, the limit that the user has set.
   virtual void set_gate(Gate* gate, Bytes limit, Bytes promised) = 0;
@@ -88,6 +94,8 @@ class Device {
                                           cost::CallStatistics& statistics) = 0;
 
  private:
+  virtual bool allocator_takes_gil() { return false; }
+
   c10::Device id_;
 };
 

@@ -3,18 +3,20 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <cstdlib>
+#include <thread>
 
 namespace dtr::device {
 namespace {
 
-// The C library serves smaller blocks faster, and reuses their holes well enough.
-constexpr Bytes kLeastPooledBytes = Bytes{16} * 1024;
+// A smaller tensor is mostly the objects around it, which are on the C library's heap anyway.
+constexpr Bytes kLeastPooledBytes = 1024;
 // No machine has that much memory, and sums of such sizes would overflow.
 constexpr Bytes kMostPooledBytes = Bytes{1} << 50;
 // Beyond its peak the pool may keep this part of it warm, which saves most page faults.
 constexpr Bytes kSlackParts = 20;
+constexpr Bytes kLeastSlack = Bytes{256} * 1024;
 // Budgets that are opened for each step find their pages still warm.
-constexpr std::chrono::seconds kWarmAfterBudget(10);
+constexpr std::chrono::seconds kWarmAfterBudget(2);
 
 bool should_use_pool(c10::Allocator& base) {
 #ifdef __SANITIZE_ADDRESS__
@@ -37,6 +39,7 @@ HostMemory::HostMemory(c10::Allocator& base) : base_(base), uses_pool_(should_us
 void HostMemory::set_budget_open(bool open) {
   const std::scoped_lock lock(mutex_);
   if (std::exchange(budget_open_, open) && !open) closed_at_ = std::chrono::steady_clock::now();
+  cool_down_soon();
 }
 
 void* HostMemory::allocate(Bytes bytes, Bytes room) {
@@ -53,7 +56,6 @@ void* HostMemory::allocate(Bytes bytes, Bytes room) {
 
 void* HostMemory::take_from_pool(Bytes bytes, Bytes room) {
   const std::scoped_lock lock(mutex_);
-  cool_down_if_idle();
   void* block = budget_open_ ? pool_.take(bytes) : pool_.take_warm(bytes);
   if (block == nullptr) {
     pool_.cool_down_to(pool_.warm_bytes() - bytes);  // The C library takes their place.
@@ -63,15 +65,34 @@ void* HostMemory::take_from_pool(Bytes bytes, Bytes room) {
   const Bytes used = pool_.used_bytes();
   pool_peak_ = std::max(pool_peak_, used);
   const Bytes may_grow = std::clamp<Bytes>(room, 0, pool_peak_ - used);
-  pool_.cool_down_to(may_grow + (used + may_grow) / kSlackParts);
+  // With room to spare, so that small blocks do not each cost a call of the system.
+  const Bytes slack = (used + may_grow) / kSlackParts + kLeastSlack;
+  if (pool_.warm_bytes() > may_grow + slack) pool_.cool_down_to(may_grow + slack - kLeastSlack / 2);
   return block;
 }
 
-void HostMemory::cool_down_if_idle() {
-  if (budget_open_ || pool_.warm_bytes() == 0) return;
-  if (std::chrono::steady_clock::now() - closed_at_ < kWarmAfterBudget) return;
-  pool_.cool_down_to(0);
-  pool_peak_ = 0;
+void HostMemory::cool_down_soon() {
+  if (budget_open_ || pool_.warm_bytes() <= kLeastSlack || has_cooler_) return;
+  try {
+    std::thread(&HostMemory::cool_down_once_idle, this).detach();
+    has_cooler_ = true;
+  } catch (const std::system_error&) {
+    pool_.cool_down_to(0);
+  }
+}
+
+// On a thread of its own, as a program that has stopped training may never call us again.
+void HostMemory::cool_down_once_idle() {
+  for (;;) {
+    std::this_thread::sleep_for(kWarmAfterBudget);
+    const std::scoped_lock lock(mutex_);
+    if (!budget_open_ && std::chrono::steady_clock::now() - closed_at_ < kWarmAfterBudget) continue;
+    has_cooler_ = false;
+    if (budget_open_) return;
+    pool_.cool_down_to(0);
+    pool_peak_ = 0;
+    return;
+  }
 }
 
 Bytes HostMemory::free(void* block) {
@@ -90,7 +111,7 @@ Bytes HostMemory::free(void* block) {
   c10::profiledCPUMemoryReporter().Delete(block);
   const std::scoped_lock lock(mutex_);
   pool_.give_back(block, freed.bytes);
-  cool_down_if_idle();
+  cool_down_soon();
   return freed.bytes;
 }
 

@@ -10,8 +10,8 @@
 
 namespace dtr::device {
 
-// The CPU's blocks and their sizes. Large ones come from the page pool while a budget is open, and
-// the rest from PyTorch's own allocator. See Note [Resident memory]. Thread-safe.
+// The CPU's blocks and their sizes. All but the smallest come from the page pool while a budget is
+// open, and the rest from PyTorch's own allocator. See Note [Resident memory]. Thread-safe.
 class HostMemory {
  public:
   explicit HostMemory(c10::Allocator& base);
@@ -29,7 +29,10 @@ class HostMemory {
 
   // To be called around fork().
   void lock() { mutex_.lock(); }
-  void unlock() { mutex_.unlock(); }
+  void unlock(bool in_child) {
+    has_cooler_ = has_cooler_ && !in_child;
+    mutex_.unlock();
+  }
 
  private:
   struct Block {
@@ -38,7 +41,8 @@ class HostMemory {
   };
 
   void* take_from_pool(Bytes bytes, Bytes room);
-  void cool_down_if_idle();
+  void cool_down_soon();
+  void cool_down_once_idle();
 
   c10::Allocator& base_;
   const bool uses_pool_;
@@ -50,6 +54,7 @@ class HostMemory {
   Bytes pool_peak_ = 0;
   bool budget_open_ = false;
   std::chrono::steady_clock::time_point closed_at_;
+  bool has_cooler_ = false;  // Whether a thread is waiting to cool the pool down.
 };
 
 }  // namespace dtr::device

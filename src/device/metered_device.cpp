@@ -29,7 +29,7 @@ MeteredDevice::Claim::~Claim() {
 void MeteredDevice::Claim::commit() {
   const std::scoped_lock lock(device_.mutex_);
   if (device_.frees_ == Frees::kReported) device_.change_count(bytes_);
-  device_.recount();
+  device_.recount(lock);
   if (device_.count_ > device_.promised_) device_.overshot_ = true;
   if (device_.growth_ > (device_.highs_.empty() ? 0 : device_.highs_.back())) {
     if (device_.highs_.size() == kMaxHighs) device_.highs_.pop_back();
@@ -47,7 +47,7 @@ void MeteredDevice::set_gate(Gate* gate, Bytes limit, Bytes promised) {
 Bytes MeteredDevice::bytes_in_use() {
   if (frees_ == Frees::kUnseen) {
     const std::scoped_lock lock(mutex_);
-    recount();
+    recount(lock);
   }
   return count_ + claimed_;
 }
@@ -57,7 +57,7 @@ void MeteredDevice::remove(Bytes bytes) {
   change_count(-bytes);
 }
 
-void MeteredDevice::recount() {
+void MeteredDevice::recount(const std::scoped_lock<std::mutex>& /*of_mutex*/) {
   if (frees_ == Frees::kUnseen) change_count(count_elsewhere() - count_);
 }
 
@@ -73,7 +73,7 @@ Bytes MeteredDevice::read(std::vector<Bytes>& highs) {
   highs.clear();
   if (frees_ == Frees::kReported && !changed_.load(std::memory_order_relaxed)) return count_;
   const std::scoped_lock lock(mutex_);
-  recount();
+  recount(lock);
   changed_.store(false, std::memory_order_relaxed);
   highs.swap(highs_);
   growth_ = 0;
@@ -88,7 +88,7 @@ void MeteredDevice::discount(Bytes bytes) {
 
 void MeteredDevice::take_figures(Stats& stats) {
   const std::scoped_lock lock(mutex_);
-  recount();
+  recount(lock);
   stats.peak_bytes = std::exchange(peak_, count_);
 }
 

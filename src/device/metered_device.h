@@ -51,8 +51,7 @@ class MeteredDevice : public Device {
   virtual Bytes count_elsewhere() { return count_; }
   // What the limit leaves, beyond all claims.
   Bytes room() const { return limit_ - count_ - claimed_; }
-  // REQUIRES: mutex_ is held.
-  void recount();
+  void recount(const std::scoped_lock<std::mutex>& /*of_mutex*/);
 
   std::mutex mutex_;
 

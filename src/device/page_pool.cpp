@@ -30,6 +30,15 @@ PagePool::~PagePool() {
 
 void* PagePool::take_warm(Bytes bytes) {
   bytes = round_up(bytes, kAlignment);
+  if (bytes <= kLargestSpare && !spares_[bytes / kAlignment].empty()) {
+    std::vector<Address>& spares = spares_[bytes / kAlignment];
+    const Address block = spares.back();
+    spares.pop_back();
+    spare_bytes_ -= bytes;
+    used_bytes_ += bytes;
+    return std::bit_cast<void*>(block);
+  }
+  if (warm_.lower_bound({bytes, 0}) == warm_.end()) merge_spares();
   const auto best = warm_.lower_bound({bytes, 0});
   return best == warm_.end() ? nullptr : use(best->second, bytes);
 }
@@ -87,10 +96,22 @@ void* PagePool::use(Address begin, Bytes bytes) {
 void PagePool::give_back(void* block, Bytes bytes) {
   bytes = round_up(bytes, kAlignment);
   used_bytes_ -= bytes;
-  add_run(std::bit_cast<Address>(block), bytes, /*warm=*/true);
+  if (bytes > kLargestSpare) return add_run(std::bit_cast<Address>(block), bytes, /*warm=*/true);
+  spares_[bytes / kAlignment].push_back(std::bit_cast<Address>(block));
+  spare_bytes_ += bytes;
+}
+
+void PagePool::merge_spares() {
+  for (Bytes bytes = kAlignment; spare_bytes_ > 0; bytes += kAlignment) {
+    std::vector<Address>& spares = spares_[bytes / kAlignment];
+    for (const Address block : spares) add_run(block, bytes, /*warm=*/true);
+    spare_bytes_ -= bytes * std::ssize(spares);
+    spares.clear();
+  }
 }
 
 void PagePool::cool_down_to(Bytes bytes) {
+  if (warm_bytes() > bytes) merge_spares();
   while (warm_bytes_ > std::max<Bytes>(bytes, 0)) {
     const auto [length, start] = *warm_.begin();
     const Address end = start + length;

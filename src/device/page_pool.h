@@ -5,14 +5,16 @@
 //     cache = torch.cat([cache, token], 1)   # No hole that an earlier cache left is large enough.
 //
 // Mapping each tensor by itself would be exact, but pays a page fault for every page, every time.
-// So under a budget large blocks come from regions of our own, in which free space merges. Freed
+// So under a budget blocks come from regions of our own, in which free space merges. Freed
 // pages are warm: still resident, and free to use again. When a block needs cold pages, as many
 // warm ones go back to the system as keeps the total within bounds.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <set>
+#include <vector>
 
 #include "engine/types.h"
 
@@ -39,7 +41,7 @@ class PagePool {
   void cool_down_to(Bytes bytes);
 
   Bytes used_bytes() const { return used_bytes_; }
-  Bytes warm_bytes() const { return warm_bytes_; }
+  Bytes warm_bytes() const { return warm_bytes_ + spare_bytes_; }
 
  private:
   using Address = std::intptr_t;
@@ -50,6 +52,7 @@ class PagePool {
   using Runs = std::map<Address, Run>;
   using BySize = std::set<std::pair<Bytes, Address>>;
 
+  void merge_spares();
   Address find_mostly_warm(Bytes bytes) const;
   bool add_region(Bytes bytes);
   void* use(Address begin, Bytes bytes);
@@ -57,12 +60,18 @@ class PagePool {
   void add_run(Address begin, Bytes bytes, bool warm);
   Runs::iterator remove_run(Runs::iterator run);
 
+  static constexpr Bytes kLargestSpare = Bytes{16} * 1024;
+
+  // Small blocks that were given back, by size. Finding a place costs as much as a small operator,
+  // so they are merged into the runs only when those cannot serve.
+  std::array<std::vector<Address>, kLargestSpare / kAlignment + 1> spares_;
+  Bytes spare_bytes_ = 0;
   Runs free_;  // Neighbours that are both warm, or both cold, are one run.
   BySize warm_;
   BySize cold_;
   std::map<Address, Bytes> regions_;
   Bytes used_bytes_ = 0;
-  Bytes warm_bytes_ = 0;
+  Bytes warm_bytes_ = 0;  // In runs.
 };
 
 }  // namespace dtr::device

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/contract.h"
 #include "engine/engine.h"
 
 namespace dtr::engine {
@@ -92,12 +93,12 @@ class Simulation final : Backend {
       case Event::Kind::kRelease:
         return engine_.release(take(event.value));
       case Event::Kind::kPin:
-        return engine_.pin(*values_.at(event.value));
+        return engine_.pin(live(event.value));
       case Event::Kind::kKeep:
       case Event::Kind::kHandOver:
         return untrack(take(event.value), event.kind);
       case Event::Kind::kEvict:
-        engine_.evict(*values_.at(event.value));
+        engine_.evict(live(event.value));
         return;
       case Event::Kind::kUntracked:
         running_ = "untracked memory";
@@ -114,7 +115,7 @@ class Simulation final : Backend {
 
   void call(const Event& event) {
     inputs_.clear();
-    for (const ValueId id : event.inputs) inputs_.push_back(values_.at(id));
+    for (const ValueId id : event.inputs) inputs_.push_back(&live(id));
     engine_.begin_call(inputs_, event.call.signature);
 
     running_ = event.call.name;
@@ -179,7 +180,16 @@ class Simulation final : Backend {
     report(value, 1);
   }
 
-  Value& take(ValueId id) { return *std::exchange(values_.at(id), nullptr); }
+  Value& live(ValueId id) const {
+    DTR_REQUIRE(id < values_.size() && values_[id] != nullptr);
+    return *values_[id];
+  }
+
+  Value& take(ValueId id) {
+    Value& value = live(id);
+    values_[id] = nullptr;
+    return value;
+  }
 
   void report(const Value& value, int sign) const {
     if (options_.probe == nullptr) return;

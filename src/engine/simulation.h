@@ -45,8 +45,8 @@ struct SimulationResult {
   Bytes needed_bytes = 0;
 };
 
-// REQUIRES: the trace uses only ids that are live at that point, and does not skip many.
-// Thread-safe.
+// REQUIRES: the trace uses only ids that are live at that point. Each id that it skips takes
+// memory. Thread-safe.
 SimulationResult simulate(const Trace& trace, const SimulationOptions& options);
 // With this policy in place of the one that the options name.
 SimulationResult simulate(const Trace& trace, const SimulationOptions& options,

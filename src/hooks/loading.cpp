@@ -16,14 +16,16 @@ void before_fork() {
   device::lock_cpu_allocator();
 }
 
-void after_fork() {
-  device::unlock_cpu_allocator();
+void unlock_all(bool in_child) {
+  device::unlock_cpu_allocator(in_child);
   locking::unlock_after_fork();
   unlock_operators();
 }
 
+void after_fork_in_parent() { unlock_all(/*in_child=*/false); }
+
 void after_fork_in_child() {
-  after_fork();
+  unlock_all(/*in_child=*/true);
   const locking::Lock lock;
   replay::note_forked_child();
   runtime::RunningKernel::forget_other_threads();
@@ -33,7 +35,7 @@ void after_fork_in_child() {
 // At load, so that the CPU's count includes the models that are built before the first budget.
 [[maybe_unused]] const bool kLoaded = [] {
   hook_cpu_allocator();
-  return pthread_atfork(before_fork, after_fork, after_fork_in_child) == 0;
+  return pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child) == 0;
 }();
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "locking/lock.h"
 
+#include <cstdint>
 #include <utility>
 #include <vector>
 
@@ -24,23 +25,25 @@ Shared& shared() {
 
 thread_local int depth = 0;
 
-void free_the_lock() {
+enum class Drops : std::uint8_t { kNow, kLater };
+
+void free_the_lock(Drops drops) {
   Shared& state = shared();
   while (!state.put_off.empty()) {
     for (const auto& work : std::exchange(state.put_off, {})) work();
   }
   depth = 0;
-  if (state.to_drop.empty()) return state.mutex.unlock();
+  if (state.to_drop.empty() || drops == Drops::kLater) return state.mutex.unlock();
   const auto dropped = std::exchange(state.to_drop, {});
   state.mutex.unlock();
   for (const auto& [object, drop] : dropped) drop(object);
 }
 
-void leave_one_level() {
+void leave_one_level(Drops drops) {
   if (depth > 1) {
     --depth;
   } else {
-    free_the_lock();
+    free_the_lock(drops);
   }
 }
 
@@ -51,20 +54,27 @@ Lock::Lock() {
   ++depth;
 }
 
-Lock::~Lock() { leave_one_level(); }
+Lock::~Lock() { leave_one_level(Drops::kNow); }
 
-AllocationLock::AllocationLock()
-    : held_(depth > 0 || shared().mutex.lock_unless_stalled(kAllocationPatience)) {
+AllocationLock::AllocationLock(const std::function<bool()>& allocator_takes_gil) {
+  WatchedMutex& mutex = shared().mutex;
+  if (depth == 0 && !mutex.try_lock()) {
+    if (allocator_takes_gil()) {
+      mutex.lock();
+    } else {
+      held_ = mutex.lock_unless_stalled(kAllocationPatience);
+    }
+  }
   if (held_) ++depth;
 }
 
 AllocationLock::~AllocationLock() {
-  if (held_) leave_one_level();
+  if (held_) leave_one_level(Drops::kLater);
 }
 
 Unlocked::Unlocked() : depth_(depth) {
   DTR_REQUIRE(depth_ > 0);
-  free_the_lock();
+  free_the_lock(Drops::kNow);
 }
 
 Unlocked::~Unlocked() {

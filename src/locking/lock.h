@@ -9,8 +9,8 @@
 // holder runs no foreign code, which might need what the other has:
 //  - Kernels run without the lock, in first runs and in replays. See Unlocked.
 //  - Dropping a tensor can run Python's finalizers, so it is put off until the lock is free.
-//  - Evicting has to call the device's allocator, which takes the GIL if it records its history.
-//    So if the holder stalls, an allocation stops waiting and passes the limit. See AllocationLock.
+//  - What is left is the device's allocator and the log's file, which may block. So if the holder
+//    stalls, an allocation stops waiting and passes the limit. See AllocationLock.
 #pragma once
 
 #include <functional>
@@ -31,7 +31,9 @@ class Lock {
 // The lock for code inside an allocation. It converts to false if it could not be had.
 class AllocationLock {
  public:
-  AllocationLock();
+  // An allocator that takes the GIL makes the holder need it all the time. Then this does let go of
+  // the GIL. The function is asked only if the lock is taken.
+  explicit AllocationLock(const std::function<bool()>& allocator_takes_gil);
   AllocationLock(const AllocationLock&) = delete;
   AllocationLock& operator=(const AllocationLock&) = delete;
   ~AllocationLock();
@@ -39,7 +41,7 @@ class AllocationLock {
   explicit operator bool() const { return held_; }
 
  private:
-  bool held_;
+  bool held_ = true;
 };
 
 // Frees the lock, however often this thread has taken it, and takes it back at the end. Whatever it
@@ -62,7 +64,7 @@ bool is_outermost_lock();
 // REQUIRES for these three: the lock is held.
 // Runs `work` under the lock when no change is under way: now, or before the lock is next freed.
 void when_at_rest(std::function<void()> work);
-// Calls drop(object) once the lock is free.
+// Calls drop(object) once the lock is free, and never inside an allocation.
 void drop_later(void* object, void (*drop)(void*));
 // Does now what those two have put off, which frees the lock for a moment.
 void catch_up();

@@ -1,6 +1,8 @@
 #include "overloads/call.h"
 
+#include "checkpoint_tensor/exposure.h"
 #include "checkpoint_tensor/kernel_scope.h"
+#include "engine/contract.h"
 #include "locking/lock.h"
 #include "overloads/first_run.h"
 #include "overloads/open_call.h"
@@ -35,10 +37,12 @@ bool run_under(Runtime& runtime, Call& call) {
   if (!runtime.is_active()) return false;
   const Circumstances circumstances(runtime, call);
   {
-    // 1. Classify the call, make its writes safe, and recompute and lock its inputs.
+    // 1. Classify the call, make its writes safe, and recompute and lock its inputs. The lock is
+    // free during each replay and each wait, so other threads may change things in this step.
     OpenCall open(call, circumstances);
     open.prepare();
-    // 2. Run PyTorch's kernel, without the lock. Each allocation may evict.
+    // 2. Run PyTorch's kernel, without the lock. An allocation that would pass the limit comes
+    // back to Limiter::admit, by way of the device's allocator, and that evicts.
     FirstRun run = run_kernel(call, circumstances, open.recording());
     // 3. Adopt the results as checkpoint tensors, if the verdict still allows it.
     open.finish(run);
@@ -68,6 +72,12 @@ void run_boxed_call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::j
   run_call(call);
 }
 
+bool Call::is_exposed(const Argument& argument, const checkpoint_tensor::HeldInputs& held) const {
+  return checkpoint_tensor::is_exposed(
+      argument.tensor(), {.is_held_in_place = held.find(argument.storage()) != nullptr,
+                          .may_be_a_weight = info.arithmetic != OperatorInfo::Arithmetic::kLittle});
+}
+
 std::optional<c10::Device> Call::device_argument() const {
   if (info.device == OperatorInfo::kAbsent || !values[info.device].isDevice()) return {};
   const c10::Device target = values[info.device].toDevice();
@@ -87,7 +97,9 @@ Circumstances::Circumstances(Runtime& runtime, const Call& call)
       // A copy to another device takes other time and memory than the same copy from it.
       signature(signature_of(call.info, call.tensors, call.values) +
                 (call.device_argument().value_or(device) != device ? 1 : 0)),
-      known(runtime.call_statistics().find(signature)) {}
+      known(runtime.call_statistics().find(signature)) {
+  DTR_REQUIRE(locking::is_locked());
+}
 
 void set_evict_after_every_call(bool on) { evict_after_every_call += on ? 1 : -1; }
 

@@ -18,6 +18,8 @@ struct Call {
   Kernel kernel;
   Arguments tensors{info, values, lifetime};
 
+  // See Note [Exposed memory].
+  bool is_exposed(const Argument& argument, const checkpoint_tensor::HeldInputs& held) const;
   // The device that an argument such as that of `to` names, with its index.
   std::optional<c10::Device> device_argument() const;
 };

@@ -1,6 +1,5 @@
 #include "overloads/classify.h"
 
-#include "checkpoint_tensor/exposure.h"
 #include "overloads/accelerated.h"
 #include "overloads/gradients.h"
 #include "runtime/interception.h"
@@ -63,9 +62,7 @@ Verdict classify_tensors(const Call& call, const Circumstances& at) {
   }
   // An exposed input is copied after the kernel, which may write it through another storage.
   const auto is_exposed = [&](const Argument& a) {
-    return !a.written && a.is_on(at.device) &&
-           checkpoint_tensor::is_exposed(a.tensor(),
-                                         at.runtime.held().find(a.storage()) != nullptr);
+    return !a.written && a.is_on(at.device) && call.is_exposed(a, at.runtime.held());
   };
   return writes_plain && call.tensors.any(is_exposed) ? Verdict::kExposedInput : Verdict::kRecorded;
 }

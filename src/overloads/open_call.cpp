@@ -44,7 +44,7 @@ void OpenCall::enter() {
   for (const Argument& argument : call_.tensors) {
     if (!argument.shape_only && argument.tracked() == nullptr &&
         argument.is_on(circumstances_.device)) {
-      runtime_.device().notice(*argument.storage());
+      runtime_.limiter().notice(*argument.storage(), call_.info.name);
     }
   }
   from_gradients_ = follows_from_gradients(call_, circumstances_);
@@ -243,6 +243,7 @@ OpenCall::~OpenCall() {
   if (stage_ == Stage::kInputsLocked || stage_ == Stage::kKernelMayRun) {
     runtime_.ledger().abandon_call(inputs_);
   }
+  if (stage_ != Stage::kEnded) runtime_.steps().on_failure();
   if (stage_ == Stage::kKernelMayRun) hand_over_written();  // The kernel may have got halfway.
   call_.tensors.revoke();
   recording_.reset();

@@ -1,6 +1,5 @@
 #include "overloads/recording.h"
 
-#include "checkpoint_tensor/exposure.h"
 #include "checkpoint_tensor/slot.h"
 #include "device/cpu.h"
 #include "overloads/accelerated.h"
@@ -104,8 +103,9 @@ void Recording::note_arguments() {
 
 void Recording::note_if_exposed(Argument& argument) {
   if (argument.input >= 0 || argument.shape_only || argument.written) return;
-  const bool is_held = circumstances_.runtime.held().find_intact(argument.storage()) != nullptr;
-  if (!checkpoint_tensor::is_exposed(argument.tensor(), is_held)) return;
+  HeldInputs& held = circumstances_.runtime.held();
+  held.find_intact(argument.storage());  // It becomes exposed if it was written unseen.
+  if (!call_.is_exposed(argument, held)) return;
   // Some kernels, such as slice_scatter's, read all of an argument's storage.
   exposed_.push_back({&argument, call_.info.reads_only_views
                                      ? ByteRange::viewed_by(argument.impl())

@@ -40,7 +40,7 @@ NewResults find_new_results(const Call& call, const Circumstances& circumstances
     if (holders(*storage) > 1 || holders(impl) > 1) {
       if (call.tensors.any([&](const Argument& a) { return a.storage() == storage; })) return;
     }
-    circumstances.runtime.device().notice(*storage);
+    circumstances.runtime.limiter().notice(*storage, call.info.name);
     const auto bytes = static_cast<Bytes>(storage->nbytes());
     found.bytes += bytes;
     if (from_gradients) mark_as_from_gradients(*storage, circumstances);

@@ -57,7 +57,7 @@ class LentValues {
 template <typename Signature>
 class UnboxedCall;
 
-// REQUIRES: it returns a new tensor, or writes its first argument and returns that.
+// For an operator that returns a new tensor, or writes its first argument and returns that.
 template <typename Result, typename Self, typename... Rest>
 class UnboxedCall<Result(Self, Rest...)> final : public c10::OperatorKernel {
  public:
@@ -95,7 +95,7 @@ class UnboxedCall<Result(Self, Rest...)> final : public c10::OperatorKernel {
 template <typename Signature>
 class UnboxedView;
 
-// REQUIRES: only its first argument is a tensor.
+// For a view whose only tensor is its first argument.
 template <typename... Rest>
 class UnboxedView<at::Tensor(const at::Tensor&, Rest...)> final : public c10::OperatorKernel {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint_tensor/slot.h"
+#include "engine/contract.h"
 
 namespace dtr::runtime {
 namespace {
@@ -23,6 +24,7 @@ Compactor::Compactor(engine::Engine& engine, device::Accelerator& device, Bytes 
       request_(request),
       most_in_use_(most_in_use),
       segments_(device.cache().segments_for(request)) {
+  DTR_REQUIRE(locking::is_locked());
   const auto stream = device.current_stream();
   for (engine::Value* value : engine.values()) {
     if (!engine.can_move(*value) || Slot::of(*value).stream != stream) continue;
@@ -41,7 +43,9 @@ bool Compactor::clear(std::span<const Window> windows, Means means) {
   std::vector<engine::Value*> tenants;
   for (const Window window : windows) {
     for (const Block& block : window) {
-      if (block.state != Block::State::kFree) tenants.push_back(movable_.at(block.address));
+      if (block.state == Block::State::kFree) continue;
+      DTR_REQUIRE(movable_.count(block.address) != 0);
+      tenants.push_back(movable_[block.address]);
     }
   }
   // The largest have the fewest holes to choose from.

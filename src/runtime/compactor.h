@@ -10,8 +10,8 @@ namespace dtr::runtime {
 
 using engine::Bytes;
 
-// Serves one request. It looks at the cache once, when it is made. REQUIRES: the lock is held or
-// borrowed for as long as it exists, and the allocator shows its blocks.
+// Serves one request. It looks at the cache once, when it is made. REQUIRES: the lock is held for
+// as long as it exists. It finds no segments if the allocator does not show its blocks.
 //
 // Note [Plugs]
 // The allocator cannot be told where to put a block: it takes the smallest free one that fits. So

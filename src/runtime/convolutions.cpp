@@ -39,7 +39,7 @@ void rethrow_shortage(const engine::Engine& engine, const Scopes& scopes,
       device.note_failure_shown();
     throw;
   }
-  const locking::AllocationLock lock;
+  const auto lock = device.lock_for_allocation();
   if (!lock || running->run == RunningConvolution::Run::kReplay ||
       has_recipe_with(engine, running->engine_key)) {
     throw KernelScope::Abort();

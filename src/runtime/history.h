@@ -21,7 +21,7 @@ namespace dtr::runtime {
 // those that depend on them only through another such value.
 std::vector<engine::Value*> nearest_live_dependents(std::vector<engine::Value*> sources);
 
-// All members need the lock. What they let go of is freed once the lock is.
+// All members need the lock.
 class History {
  public:
   History(const engine::Engine& engine, Ledger& ledger, device::Device& device,

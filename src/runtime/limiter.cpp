@@ -1,5 +1,6 @@
 #include "runtime/limiter.h"
 
+#include <c10/util/ScopeExit.h>
 #include <dtr/errors.h>
 
 #include "checkpoint_tensor/kernel_scope.h"
@@ -95,21 +96,28 @@ bool Limiter::evict_for(Bytes least, Bytes most) {
   return excess_of(least) == 0;
 }
 
-// Where history is let go, its memory is freed as this returns, and the allocator then asks again.
+// Where history is let go, the allocator asks again if that was not enough.
 bool Limiter::admit(Bytes least, Bytes most) {
-  const locking::AllocationLock lock;
+  const auto lock = device_.lock_for_allocation();
   if (!lock || device_.is_capturing()) return false;
-  const bool may_let_go = locking::is_outermost_lock();
+  // Any other allocation under the lock is for a copy, whose maker may be looking at history.
+  const bool may_let_go = locking::is_outermost_lock() || noticing_for_;
   if (may_let_go && let_go_instead_of_evicting(most)) return true;
   if (!evict_for(least, most)) {
     if (may_let_go && history_.let_go_of(excess_of(least))) return true;
-    give_up(least, KernelScope::name());
+    give_up(least, noticing_for_.value_or(KernelScope::name()));
   }
   return engine_.limit() != engine::kNoLimit && excess_of(most) == 0;
 }
 
+void Limiter::notice(c10::StorageImpl& storage, std::string_view op) {
+  noticing_for_ = op;
+  const auto end = c10::make_scope_exit([&] { noticing_for_.reset(); });
+  device_.notice(storage);
+}
+
 void Limiter::withdraw(Bytes least) {
-  const locking::AllocationLock lock;
+  const auto lock = device_.lock_for_allocation();
   if (lock && last_raise_.request == least && last_raise_.to == engine_.limit()) {
     set_limit(std::exchange(last_raise_, {}).from);
   }
@@ -118,8 +126,6 @@ void Limiter::withdraw(Bytes least) {
 void Limiter::shrink_to(Bytes limit) {
   engine_.set_limit(limit);
   while (let_go_instead_of_evicting(0)) {
-    locking::catch_up();
-    engine_.set_limit(limit);
   }
   static_cast<void>(engine_.make_room(0));
 }
@@ -179,6 +185,7 @@ void Limiter::raise_limit(Bytes limit, const std::string& reason) {
 
 void Limiter::refuse(const std::string& reason) {
   slowdown_.forgive();
+  steps_.on_failure();
   note_refusal();
   const bool intercepted =
       c10::impl::tls_is_dispatch_key_included(checkpoint_tensor::kDispatchKey) ||

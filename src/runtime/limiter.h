@@ -27,8 +27,7 @@ void set_refusal_hook(std::exception_ptr (*make)(std::string message));
 class Limiter final : private device::Gate {
  public:
   Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes,
-          checkpoint_tensor::HeldInputs& held, History& history, const StepTracker& steps,
-          Card* card)
+          checkpoint_tensor::HeldInputs& held, History& history, StepTracker& steps, Card* card)
       : engine_(engine),
         device_(device),
         scopes_(scopes),
@@ -40,9 +39,12 @@ class Limiter final : private device::Gate {
   // Takes up the governing scope's limit, forgetting any that it had to raise.
   void reset();
   void begin_step();
-  // Comes as near to a new limit as it can, and refuses nothing. May free the lock.
+  // Comes as near to a new limit as it can, and refuses nothing.
   void shrink_to(Bytes limit);
 
+  // Starts to count a storage that the allocator never told us of, such as NumPy's, with all that
+  // an allocation of it would do. The caller must not rely on any value that it has not locked.
+  void notice(c10::StorageImpl& storage, std::string_view op);
   // For the copy of an input that history would like. False if it should do without.
   bool make_room_for_copy(Bytes bytes);
   // Evicts until the bytes fit, or refuses, or raises the limit.
@@ -77,8 +79,10 @@ class Limiter final : private device::Gate {
   Scopes& scopes_;
   checkpoint_tensor::HeldInputs& held_;
   History& history_;
-  const StepTracker& steps_;
+  StepTracker& steps_;
   Card* card_;  // Null unless the device is an accelerator.
+
+  std::optional<std::string_view> noticing_for_;  // The operator, during notice().
 
   // The last time that strict=False raised the limit for a request.
   struct Raise {

@@ -13,7 +13,6 @@ namespace {
 
 using checkpoint_tensor::KernelScope;
 using checkpoint_tensor::Slot;
-using locking::AllocationLock;
 
 constexpr Bytes kLargestSmallBlock = device::BlockCache::kLargestSmallBlock;
 
@@ -34,7 +33,7 @@ c10::DataPtr Placer::supply(Bytes bytes) {
 // A workspace that a library settles on is needed in every step, so it may displace at most half
 // of what is evictable.
 Bytes Placer::room_for_workspace(Bytes cached) {
-  const AllocationLock lock;
+  const auto lock = device_.lock_for_allocation();
   if (!lock || engine_.limit() == engine::kNoLimit) return cached;
   const Bytes most = std::min(engine_.limit(), Card::usable(device_.ceiling()));
   return std::max<Bytes>(most - device_.bytes_in_use() + movable_bytes() / 2, 0);
@@ -82,7 +81,7 @@ c10::DataPtr Placer::find_block(Bytes bytes) {
 }
 
 c10::DataPtr Placer::take_lowest(Bytes bytes) {
-  const AllocationLock lock;
+  const auto lock = device_.lock_for_allocation();
   if (!lock || !card_.is_crowded() || !card_.may_last(bytes) || device_.is_capturing()) return {};
   Compactor compactor = survey(bytes, bytes);
   const auto window =
@@ -106,7 +105,7 @@ c10::DataPtr Placer::take_new_segment(Bytes bytes) {
 }
 
 c10::DataPtr Placer::take_at_edge(Bytes bytes) {
-  const AllocationLock lock;
+  const auto lock = device_.lock_for_allocation();
   if (!lock || !card_.is_crowded() || device_.is_capturing()) return {};
   Compactor compactor = survey(bytes, bytes);
   const auto edge = device::find_edge(compactor.segments(), device_.cache().rounded(bytes));
@@ -117,7 +116,7 @@ c10::DataPtr Placer::take_at_edge(Bytes bytes) {
 // If this gives nothing, the allocator asks the driver. Should it have to flush for that, enough of
 // its segments are free by then.
 c10::DataPtr Placer::take_without_growing(Bytes bytes) {
-  const AllocationLock lock;
+  const auto lock = device_.lock_for_allocation();
   if (!lock || card_.limit() == engine::kNoLimit || device_.is_capturing()) return {};
   const Bytes ceiling = device_.ceiling();
   const Bytes grown = device_.reserved_bytes() + device_.cache().segment_bytes(bytes);
@@ -155,7 +154,7 @@ c10::DataPtr Placer::allocate_or_evict(Bytes bytes) {
     try {
       return device_.allocate(bytes);
     } catch (const c10::OutOfMemoryError&) {
-      const AllocationLock lock;
+      const auto lock = device_.lock_for_allocation();
       const Bytes movable = !lock || device_.is_capturing() ? 0 : movable_bytes();
       const Bytes unclaimed = device_.bytes_in_use() - device_.cache().block_bytes(bytes);
       if (movable == 0 || unclaimed + bytes - movable > device_.ceiling()) throw;

@@ -148,9 +148,7 @@ void Replayer::end_replay(Flight& flight) {
     Slot::of(*value).buffer() = std::move(flight.buffers[i]);
   }
   for (c10::Storage& result : flight.results) {
-    if (result && checkpoint_tensor::has_python_object(*result.unsafeGetStorageImpl())) {
-      checkpoint_tensor::drop_later(std::move(result));
-    }
+    if (result) checkpoint_tensor::drop_safely(std::move(result));
   }
 }
 

@@ -25,9 +25,13 @@ void StepTracker::on_update_ends() {
   is_over_ = is_over_ || had_forward_;
 }
 
+void StepTracker::on_failure() {
+  if (phase_ == Phase::kUpdate) on_update_ends();
+}
+
 void StepTracker::on_budget_opens() {
   if (phase_ == Phase::kForward) phase_ = Phase::kNoGraph;
-  if (phase_ == Phase::kBackward) phase_ = Phase::kAfterBackward;
+  if (phase_ != Phase::kNoGraph) phase_ = Phase::kAfterBackward;
   had_forward_ = is_over_ = false;
 }
 

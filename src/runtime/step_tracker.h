@@ -38,6 +38,8 @@ class StepTracker {
   // An optimizer that runs inside a backward pass, from a hook, is ignored by the caller.
   void on_update_begins() { phase_ = Phase::kUpdate; }
   void on_update_ends();
+  // An operator or an allocation has thrown. An optimizer will then not say that it has ended.
+  void on_failure();
   // A new outermost budget begins a step. An update that follows in it is still known as one.
   void on_budget_opens();
 

@@ -1,5 +1,6 @@
 #include "runtime/writes.h"
 
+#include "checkpoint_tensor/exposure.h"
 #include "locking/lock.h"
 #include "runtime/runtime.h"
 
@@ -47,8 +48,13 @@ void protect_history(Runtime& runtime, Storages storages) {
 
 }  // namespace
 
-void before_write(Storages storages) {
+void before_write(Storages written) {
   const locking::Lock lock;
+  c10::SmallVector<c10::StorageImpl*, 4> storages(written.begin(), written.end());
+  for (c10::StorageImpl* storage : written) {
+    c10::StorageImpl& whole = checkpoint_tensor::whole_storage_of(*storage);
+    if (&whole != storage) storages.push_back(&whole);
+  }
   for (c10::StorageImpl* storage : storages) {
     if (auto* ours = CheckpointStorage::tracked(storage))
       TrackedStorages::of(*ours).hand_over(*ours);

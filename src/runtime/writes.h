@@ -6,7 +6,7 @@ namespace dtr::runtime {
 
 // Makes it safe to change these storages, on whatever device, in a way that is not recorded. See
 // Note [Held inputs]. Takes the lock, and may free it for a while.
-void before_write(Storages storages);
+void before_write(Storages written);
 
 // The same for a write that is no call of ours, so that no running first run knows of it yet.
 void before_outside_write(c10::StorageImpl& storage);

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 
+#include "engine/contract.h"
 #include "engine/sizes.h"
 #include "simulator/text.h"
 
@@ -90,6 +91,7 @@ std::string estimate_notice(const Workload& workload) {
 }
 
 std::string explain_failure(const Outcome& outcome) {
+  DTR_REQUIRE(!outcome.ok());
   const engine::SimulationResult& result = outcome.result;
   if (result.status == engine::SimulationResult::Status::kThrashed) {
     return "Stopped at a slowdown of " + format_fixed(outcome.slowdown(), 2) +

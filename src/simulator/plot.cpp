@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/contract.h"
 #include "simulator/text.h"
 
 namespace dtr::simulator {
@@ -54,6 +55,7 @@ void write_text(std::ostream& out, Point at, std::string_view style, std::string
 }  // namespace
 
 Plot::Plot(Axis x, Axis y, double height) : x_(std::move(x)), y_(std::move(y)), height_(height) {
+  DTR_REQUIRE(x_.max > x_.min && y_.max > y_.min);
   data_ << std::fixed << std::setprecision(1);
   overlay_.copyfmt(data_);
 }

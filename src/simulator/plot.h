@@ -31,7 +31,7 @@ class Plot {
             std::string_view tooltip);
   void dot(Point point, std::string_view style, std::string_view tooltip);
   void horizontal_rule(double y, std::string_view label);
-  // REQUIRES: calls in order of x. A rule whose label would cover the last one is left out.
+  // A rule is left out unless it lies to the right of the last one's label.
   void vertical_rule(double x, std::string_view label);
 
   std::string svg(std::string_view description) const;

@@ -7,7 +7,7 @@ namespace dtr::locking {
 namespace {
 
 bool another_thread_can_allocate() {
-  return std::async(std::launch::async, [] { return static_cast<bool>(AllocationLock()); }).get();
+  return std::async(std::launch::async, [] { return static_cast<bool>(AllocationLock([] { return false; })); }).get();
 }
 
 }  // namespace

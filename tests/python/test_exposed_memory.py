@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import multiprocessing
+import os
 
 import numpy as np
 import pytest
@@ -90,6 +91,40 @@ def test_loaded_weights_are_read_in_place(tmp_path):
         y = model(x)
         assert dtr.evict(y)
         assert dtr.memory_allocated() == before
+
+
+def test_a_rewritten_file_gives_right_results_or_an_error(tmp_path):
+    values = torch.randn(WIDTH, WIDTH)
+    values.numpy().tofile(tmp_path / "file")
+    mapped = torch.from_file(str(tmp_path / "file"), shared=False, size=SIZE).view(WIDTH, WIDTH)
+    with budget(None):
+        as_data, as_weight = mapped.repeat(4, 1), torch.ones(ROWS, WIDTH) @ mapped
+        assert dtr.evict(as_data)
+        assert dtr.evict(as_weight)
+        with (tmp_path / "file").open("r+b") as file:
+            file.seek(4 * 77)
+            file.write(bytes(4))
+        os.utime(tmp_path / "file", ns=(0, 0))  # The clock may not have ticked since it was made.
+        assert_same_bits(as_data, values.repeat(4, 1))
+        with pytest.raises(RuntimeError, match="mapped file"):
+            as_weight.sum()
+
+
+ALIASES = {
+    "a capsule": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)),
+    "a slice of the storage": lambda x: torch.empty(0).set_(x.untyped_storage()[0:400]),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_an_input_is_written_through_another_storage(alias):
+    x = batch()
+    other, want = ALIASES[alias](x), x.repeat(2, 1)
+    with budget(None):
+        y = x.repeat(2, 1)
+        assert dtr.evict(y)
+        other.view(-1)[77] = 5
+        assert_same_bits(y, want)
 
 
 def test_a_shared_weight_that_stays_the_same_is_copied_once():

@@ -1,5 +1,6 @@
 """What plain PyTorch runs in P bytes runs under a limit of 1.02 P, and history does not pile up."""
 
+import copy
 import math
 import os
 
@@ -67,6 +68,18 @@ def numpy_batches():
     return [torch.from_numpy(batch().numpy()).repeat(2, 1) for _ in range(20)]
 
 
+def numpy_noise():
+    h, array = batch(), batch().numpy()
+    for _ in range(3):
+        h = h + torch.tensor(array)
+    return h
+
+
+def copied_batches():
+    source = batch()  # A deep copy's storage has a Python object.
+    return [copy.deepcopy(source).repeat(2, 1) for _ in range(10)]
+
+
 def recurrent():
     cell, h = torch.nn.GRUCell(WIDTH, WIDTH), None
     for _ in range(400):
@@ -99,6 +112,8 @@ LOOPS = [
     widened_noise,
     refilled_buffer,
     numpy_batches,
+    numpy_noise,
+    copied_batches,
     recurrent,
     generate,
 ]
@@ -210,10 +225,21 @@ def test_a_refusal_in_backward_frees_the_step():
     assert run.stats.recomputed_ops > 0
 
 
-@pytest.mark.parametrize("work", ["training", "a growing cache"])
+def test_a_refusal_in_an_optimizer_does_not_stop_the_recording():
+    weight, x = torch.nn.Parameter(batch()), batch()
+    weight.grad = batch()
+    with budget(room_for(1.5)):
+        with pytest.raises(dtr.BudgetExceeded):
+            torch.optim.Adam([weight]).step()
+        assert dtr.evict(x.sin())
+
+
+@pytest.mark.parametrize("work", ["training", "a growing cache", "large and then small tensors"])
 def test_the_process_takes_little_more_than_the_limit(work):
     run_script(
         f"""
+        import time
+
         def kibibytes(name):
             return int(Path("/proc/self/status").read_text().split(name + ":")[1].split()[0])
 
@@ -226,9 +252,14 @@ def test_the_process_takes_little_more_than_the_limit(work):
             for _ in range(3 * rows):
                 caches = [torch.cat([cache, cache[:1].expand(16, -1).sin()]) for cache in caches]
 
+        def scatter(rows):
+            for elements in (1 << 18, 3500):
+                len([torch.ones(elements) for _ in range(rows * 750_000 // elements)])
+
         torch.set_num_threads(1)
-        model = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, 0, batch_first=True) for _ in range(8)))
-        step, room = train if {work!r} == "training" else grow, 50 << 20
+        layers = (nn.TransformerEncoderLayer(128, 4, 512, 0, batch_first=True) for _ in range(8))
+        model, room = nn.Sequential(*layers), 50 << 20
+        step = {{"training": train, "a growing cache": grow}}.get({work!r}, scatter)
         step(1)
         Path("/proc/self/clear_refs").write_text("5")
         before = kibibytes("VmRSS")
@@ -237,6 +268,8 @@ def test_the_process_takes_little_more_than_the_limit(work):
                 step(rows)
         assert run.stats.peak_bytes > run.stats.limit_bytes - room / 10
         assert (kibibytes("VmHWM") - before) * 1024 < room * 1.15
+        while (kibibytes("VmRSS") - before) * 1024 > room / 4:  # The pages go back afterwards.
+            time.sleep(0.1)
         """,
         env={key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")},
     )

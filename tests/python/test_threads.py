@@ -62,7 +62,7 @@ def test_a_replayed_kernel_waits_for_a_worker_that(errand, plain_input):
 def test_threads_allocate_with_the_gil_and_the_generator_held():
     run_script(
         """
-        import faulthandler, threading, warnings
+        import copy, faulthandler, threading, warnings
         faulthandler.dump_traceback_later(60, exit=True)
         warnings.simplefilter("ignore")
         scope = budget(dtr.memory_allocated("cpu") + 600_000, strict=False, max_slowdown=1e9)
@@ -70,10 +70,12 @@ def test_threads_allocate_with_the_gil_and_the_generator_held():
         @scope
         def work():
             x = torch.randn(1024)
-            for _ in range(150):
+            for _ in range(80):
                 hs = [x.sin() for _ in range(120)]
                 for h in hs[:25]:
                     hs += [torch.get_rng_state(), torch.native_dropout(h, 0.5, True)[0]]
+                # History holds a storage with a Python object, when a draw needs its room.
+                hs += [copy.deepcopy(x).expand(2, -1) + 1, torch.bernoulli(x.sigmoid())]
 
         threads = [threading.Thread(target=work) for _ in range(3)]
         with scope as run:

@@ -10,6 +10,7 @@ namespace {
 //   f  a call that extends the graph       n  a call that does not
 //   b  a call in a backward pass           k  one in a pass that keeps its graph
 //   (  an optimizer begins, and ) ends     o  a budget opens
+//   !  a call throws
 // The phases are - (no graph), f, b, a (after backward) and u.
 std::string play(std::string_view events) {
   StepTracker tracker;
@@ -20,6 +21,8 @@ std::string play(std::string_view events) {
       tracker.on_update_begins();
     } else if (event == ')') {
       tracker.on_update_ends();
+    } else if (event == '!') {
+      tracker.on_failure();
     } else if (event == 'o') {
       tracker.on_budget_opens();
     } else {
@@ -45,6 +48,7 @@ TEST_CASE("the phases and steps of each way to train") {
       {"two losses on one graph", "fknknf", "fbabaf"},
       {"a kept graph and torch.optim", "fk(n)f", "fbuuaF"},
       {"an optimizer with a closure", "fbnfbn)f", "fbaFbaaF"},
+      {"an optimizer that throws", "fb(n!n", "fbuuaa"},
       {"a budget for each part", "ofobo(n)f", "-f-bauuaf"},
   }));
   CAPTURE(name);

@@ -90,6 +90,7 @@ class CudaCache final : public BlockCache {
 
   // cudaMallocAsync leaves its blocks to the driver, which can also move their pages.
   bool shows_blocks() const override { return is_native_; }
+  bool records_history() override { return is_native_ && allocator_.isHistoryEnabled(); }
 
   c10::DataPtr take_cached(c10::function_ref<c10::DataPtr()> allocate) override {
     const auto leave = c10::make_scope_exit(

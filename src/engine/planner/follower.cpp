@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "engine/contract.h"
+
 namespace dtr::engine::planner {
 
 void Follower::start(Engine& engine, const Step& step, const Plan& plan) {
+  DTR_REQUIRE(!following());
   engine_ = &engine;
   step_ = &step;
   plan_ = &plan;

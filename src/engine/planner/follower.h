@@ -14,7 +14,8 @@ namespace dtr::engine::planner {
 
 class Follower {
  public:
-  // REQUIRES: the step's first moment is yet to come. The step and the plan last until stop().
+  // Comes before the step's first moment. The step and the plan must last until stop().
+  // REQUIRES: it is not following another.
   void start(Engine& engine, const Step& step, const Plan& plan);
   void stop();
   bool following() const { return plan_ != nullptr; }

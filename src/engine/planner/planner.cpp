@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/contract.h"
 #include "engine/planner/search.h"
 
 namespace dtr::engine::planner {
@@ -102,6 +103,7 @@ void remove_stretch(Schedule& schedule, Search& search) {
 
 // Takes the schedule away from its local optimum. REQUIRES: it has a replay.
 void disturb(Schedule& schedule, Search& search, Bytes limit, const Search::Bounds& bounds) {
+  DTR_REQUIRE(schedule.cost() > 0);
   const Bytes swing = limit / (8 << search.draw(5));
   switch (search.draw(5)) {
     case 0:

@@ -4,6 +4,14 @@
 // Each moment has a batch of runs: its replays in the order of their first runs, then the moment
 // itself. A run touches its inputs and outputs. An item holds memory from each run of its producer
 // to the last touch before the next such run. So the replays alone say what is evicted and when.
+// For a = f(x), b = g(a), c = h(b), and a backward pass that reads c, b and then a:
+//
+//     moment     0   1   2   3       4       5
+//     runs       f   g   h   read c  read b  read a      a holds memory from 0 to 5.
+//     or         f   g   h   read c  read b  f, read a   From 0 to 1, and again in 5.
+//
+// The second costs one run of f, and lowers the peak at moment 2 by the size of a. The planner adds
+// and removes such replays until the peak fits, as cheaply as it can find.
 #pragma once
 
 #include <compare>

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "engine/contract.h"
 #include "engine/graph.h"
 
 namespace dtr::engine {
@@ -15,7 +16,10 @@ class SlotTable {
     return records_[value.slot];
   }
   // REQUIRES: the slot's record was written before. Spares a visit to the value.
-  Record& at_slot(std::uint32_t slot) { return records_[slot]; }
+  Record& at_slot(std::uint32_t slot) {
+    DTR_REQUIRE(slot < records_.size());
+    return records_[slot];
+  }
   Record get(const Value& value) const {
     return value.slot < records_.size() ? records_[value.slot] : Record{};
   }
