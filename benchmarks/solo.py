@@ -43,8 +43,13 @@ class ChainStep:
     operators: int
     tensor_bytes: int
     backward: bool
+    runs_per_turn = 2  # The first, untimed, refills the caches after the other process's turn.
+    counts_opening = False  # Opening a budget is no cost of an operator.
 
     def build(self) -> Callable[[], Step]:
+        # One thread does all the work, and a machine's cores can differ in speed.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        torch.set_num_threads(1)
         step = make_chain(self.operators, self.tensor_bytes, self.backward)
         return lambda: step
 
@@ -53,6 +58,8 @@ class ChainStep:
 class ModelStep:
     name: str
     size: str
+    runs_per_turn = 1
+    counts_opening = True
 
     def build(self) -> Callable[[], Step]:
         workload, seeds = models.build(self.name, self.size), count()
@@ -141,12 +148,15 @@ def serve() -> None:
     before = process_bytes("VmRSS")
     while sys.stdin.buffer.peek(1):
         pickle.load(sys.stdin.buffer)
-        step = prepare()
-        gc.collect()
-        start = time.perf_counter()
-        with scope as run:
-            step()
-        seconds = time.perf_counter() - start
+        for _ in range(work.runs_per_turn):
+            step = prepare()
+            gc.collect()
+            opened = time.perf_counter()
+            with scope as run:
+                started = time.perf_counter()
+                step()
+                ended = time.perf_counter()
+            seconds = time.perf_counter() - opened if work.counts_opening else ended - started
         recomputing = run.stats.recompute_seconds if run else 0
         _send(answers, (seconds, recomputing, process_bytes("VmHWM") - before, weights))
     assert limit is not None or "torch_dtr" not in sys.modules

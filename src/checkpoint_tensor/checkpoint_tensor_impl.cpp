@@ -10,9 +10,12 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
                                                                c10::Storage storage,
                                                                c10::VariableVersion version,
                                                                bool allow_metadata_change) {
-  auto impl = c10::make_intrusive<CheckpointTensorImpl>(storage, like);
-  copy_tensor_metadata(&like, impl.get(), version, allow_metadata_change);
-  impl->version_counter_ = std::move(version);  // The copy omits an inference tensor's.
+  auto impl = c10::make_intrusive<CheckpointTensorImpl>(std::move(storage), like);
+  // The copy would replace the storage with that of `like`, and omit an inference tensor's version.
+  storage = std::move(impl->storage_);
+  copy_tensor_metadata(&like, impl.get(), c10::VariableVersion(c10::VariableVersion::DISABLED),
+                       allow_metadata_change);
+  impl->version_counter_ = std::move(version);
   impl->storage_ = std::move(storage);
   return impl;
 }

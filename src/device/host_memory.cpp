@@ -1,15 +1,13 @@
 #include "device/host_memory.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/env.h>
 
-#include <cstdlib>
 #include <thread>
 
 namespace dtr::device {
 namespace {
 
-// A smaller tensor is mostly the objects around it, which are on the C library's heap anyway.
-constexpr Bytes kLeastPooledBytes = 1024;
 // No machine has that much memory, and sums of such sizes would overflow.
 constexpr Bytes kMostPooledBytes = Bytes{1} << 50;
 // Beyond its peak the pool may keep this part of it warm, which saves most page faults.
@@ -18,23 +16,23 @@ constexpr Bytes kLeastSlack = Bytes{256} * 1024;
 // Budgets that are opened for each step find their pages still warm.
 constexpr std::chrono::seconds kWarmAfterBudget(2);
 
-bool should_use_pool(c10::Allocator& base) {
+Bytes choose_most_pooled([[maybe_unused]] c10::Allocator& base) {
 #ifdef __SANITIZE_ADDRESS__
-  static_cast<void>(base);
-  return false;  // It would hide uses after free.
+  return 0;  // The pool would hide uses after free.
 #else
-  // Whoever has chosen an allocator, or told glibc how to keep memory, keeps that choice.
-  const auto is_set = [](const char* name) {
-    return std::getenv(name) != nullptr;
-  };  // NOLINT(concurrency-mt-unsafe)
-  return &base == c10::GetDefaultCPUAllocator() && !is_set("MALLOC_MMAP_MAX_") &&
-         !is_set("MALLOC_MMAP_THRESHOLD_") && !is_set("THP_MEM_ALLOC_ENABLE");
+  // Whoever has chosen an allocator, or how large blocks are mapped, keeps that choice.
+  if (&base != c10::GetDefaultCPUAllocator()) return 0;
+  for (const char* name : {"MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "THP_MEM_ALLOC_ENABLE"}) {
+    if (c10::utils::has_env(name)) return PagePool::kLargestSpare;
+  }
+  return kMostPooledBytes;
 #endif
 }
 
 }  // namespace
 
-HostMemory::HostMemory(c10::Allocator& base) : base_(base), uses_pool_(should_use_pool(base)) {}
+HostMemory::HostMemory(c10::Allocator& base)
+    : base_(base), most_pooled_(choose_most_pooled(base)) {}
 
 void HostMemory::set_budget_open(bool open) {
   const std::scoped_lock lock(mutex_);
@@ -43,7 +41,7 @@ void HostMemory::set_budget_open(bool open) {
 }
 
 void* HostMemory::allocate(Bytes bytes, Bytes room) {
-  if (uses_pool_ && bytes >= kLeastPooledBytes && bytes <= kMostPooledBytes) {
+  if (bytes >= PagePool::kLeastBytes && bytes <= most_pooled_) {
     if (void* block = take_from_pool(bytes, room)) {
       c10::profiledCPUMemoryReporter().New(block, bytes);
       return block;
@@ -61,7 +59,6 @@ void* HostMemory::take_from_pool(Bytes bytes, Bytes room) {
     pool_.cool_down_to(pool_.warm_bytes() - bytes);  // The C library takes their place.
     return nullptr;
   }
-  blocks_[block] = {bytes, true};
   const Bytes used = pool_.used_bytes();
   pool_peak_ = std::max(pool_peak_, used);
   const Bytes may_grow = std::clamp<Bytes>(room, 0, pool_peak_ - used);
@@ -96,33 +93,31 @@ void HostMemory::cool_down_once_idle() {
 }
 
 Bytes HostMemory::free(void* block) {
-  Block freed{0, false};
-  {
-    const std::scoped_lock lock(mutex_);
-    if (const auto found = blocks_.find(block); found != blocks_.end()) {
-      freed = found->second;
-      blocks_.erase(found);
-    }
+  std::unique_lock lock(mutex_);
+  if (const Bytes bytes = pool_.size_of(block); bytes > 0) {
+    c10::profiledCPUMemoryReporter().Delete(block);
+    pool_.give_back(block);
+    cool_down_soon();
+    return bytes;
   }
-  if (!freed.pooled) {
-    base_.raw_deallocate(block);
-    return freed.bytes;
+  Bytes bytes = 0;
+  if (const auto found = base_sizes_.find(block); found != base_sizes_.end()) {
+    bytes = found->second;
+    base_sizes_.erase(found);
   }
-  c10::profiledCPUMemoryReporter().Delete(block);
-  const std::scoped_lock lock(mutex_);
-  pool_.give_back(block, freed.bytes);
-  cool_down_soon();
-  return freed.bytes;
+  lock.unlock();
+  base_.raw_deallocate(block);
+  return bytes;
 }
 
 void HostMemory::remember(void* block, Bytes bytes) {
   const std::scoped_lock lock(mutex_);
-  blocks_[block] = {bytes, false};
+  base_sizes_[block] = bytes;
 }
 
 bool HostMemory::knows(void* block) {
   const std::scoped_lock lock(mutex_);
-  return blocks_.count(block) != 0;
+  return pool_.size_of(block) > 0 || base_sizes_.count(block) != 0;
 }
 
 }  // namespace dtr::device

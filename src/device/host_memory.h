@@ -35,21 +35,16 @@ class HostMemory {
   }
 
  private:
-  struct Block {
-    Bytes bytes : 63;
-    bool pooled : 1;
-  };
-
   void* take_from_pool(Bytes bytes, Bytes room);
   void cool_down_soon();
   void cool_down_once_idle();
 
   c10::Allocator& base_;
-  const bool uses_pool_;
+  const Bytes most_pooled_;  // The largest block that the pool serves.
   std::mutex mutex_;
-  // A table, not a header before each block, because oneDNN frees through us the blocks that it
-  // allocated before we were loaded.
-  ska::flat_hash_map<void*, Block> blocks_;
+  // The sizes of the base allocator's blocks. A table, not a header before each, because oneDNN
+  // frees through us the blocks that it allocated before we were loaded.
+  ska::flat_hash_map<void*, Bytes> base_sizes_;
   PagePool pool_;
   Bytes pool_peak_ = 0;
   bool budget_open_ = false;

@@ -22,20 +22,61 @@ Bytes page_bytes() {
   return bytes;
 }
 
+Bytes with_sizes(Bytes region_bytes) {
+  return region_bytes + region_bytes / PagePool::kLeastBytes * Bytes{sizeof(std::uint16_t)};
+}
+
 }  // namespace
 
 PagePool::~PagePool() {
-  for (const auto& [begin, bytes] : regions_) munmap(std::bit_cast<void*>(begin), bytes);
+  for (const Region& region : regions_)
+    munmap(std::bit_cast<void*>(region.begin), with_sizes(region.bytes));
 }
 
 void* PagePool::take_warm(Bytes bytes) {
-  bytes = round_up(bytes, kAlignment);
+  DTR_REQUIRE(bytes >= kLeastBytes);
+  return note_taken(find_warm(round_up(bytes, kAlignment)), bytes);
+}
+
+void* PagePool::take(Bytes bytes) {
+  void* block = take_warm(bytes);
+  return block != nullptr ? block : note_taken(find_cold(round_up(bytes, kAlignment)), bytes);
+}
+
+void* PagePool::note_taken(void* block, Bytes bytes) {
+  if (block == nullptr) return nullptr;
+  used_bytes_ += round_up(bytes, kAlignment);
+  if (bytes <= kLargestSpare) {
+    *small_size_of(std::bit_cast<Address>(block)) = static_cast<std::uint16_t>(bytes);
+  } else {
+    large_sizes_.emplace(std::bit_cast<Address>(block), bytes);
+  }
+  return block;
+}
+
+// Null if the address is in no region.
+std::uint16_t* PagePool::small_size_of(Address block) {
+  for (const Region& region : regions_) {
+    const Bytes offset = block - region.begin;
+    if (offset >= 0 && offset < region.bytes) return region.small_sizes + offset / kLeastBytes;
+  }
+  return nullptr;
+}
+
+Bytes PagePool::size_of(void* block) {
+  const std::uint16_t* small = small_size_of(std::bit_cast<Address>(block));
+  if (small == nullptr) return 0;
+  const auto large =
+      *small == 0 ? large_sizes_.find(std::bit_cast<Address>(block)) : large_sizes_.end();
+  return large == large_sizes_.end() ? *small : large->second;
+}
+
+void* PagePool::find_warm(Bytes bytes) {
   if (bytes <= kLargestSpare && !spares_[bytes / kAlignment].empty()) {
     std::vector<Address>& spares = spares_[bytes / kAlignment];
     const Address block = spares.back();
     spares.pop_back();
     spare_bytes_ -= bytes;
-    used_bytes_ += bytes;
     return std::bit_cast<void*>(block);
   }
   if (warm_.lower_bound({bytes, 0}) == warm_.end()) merge_spares();
@@ -43,9 +84,7 @@ void* PagePool::take_warm(Bytes bytes) {
   return best == warm_.end() ? nullptr : use(best->second, bytes);
 }
 
-void* PagePool::take(Bytes bytes) {
-  if (void* block = take_warm(bytes)) return block;
-  bytes = round_up(bytes, kAlignment);
+void* PagePool::find_cold(Bytes bytes) {
   if (const Address begin = find_mostly_warm(bytes); begin != 0) return use(begin, bytes);
   if (cold_.lower_bound({bytes, 0}) == cold_.end() && !add_region(bytes)) return nullptr;
   return use(cold_.lower_bound({bytes, 0})->second, bytes);
@@ -78,10 +117,12 @@ bool PagePool::add_region(Bytes bytes) {
   // The smaller size is for a process whose address space is limited.
   for (const Bytes wanted : {std::max(bytes, kLeastRegionBytes), bytes}) {
     const Bytes size = round_up(wanted, page_bytes());
-    void* region = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* region =
+        mmap(nullptr, with_sizes(size), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (region == MAP_FAILED) continue;
-    regions_.emplace(std::bit_cast<Address>(region), size);
-    add_run(std::bit_cast<Address>(region), size, /*warm=*/false);
+    const auto begin = std::bit_cast<Address>(region);
+    regions_.push_back({begin, size, std::bit_cast<std::uint16_t*>(begin + size)});
+    add_run(begin, size, /*warm=*/false);
     return true;
   }
   return false;
@@ -89,15 +130,20 @@ bool PagePool::add_region(Bytes bytes) {
 
 void* PagePool::use(Address begin, Bytes bytes) {
   cut_out(begin, begin + bytes);
-  used_bytes_ += bytes;
   return std::bit_cast<void*>(begin);
 }
 
-void PagePool::give_back(void* block, Bytes bytes) {
-  bytes = round_up(bytes, kAlignment);
+void PagePool::give_back(void* block) {
+  const auto begin = std::bit_cast<Address>(block);
+  const Bytes bytes = round_up(size_of(block), kAlignment);
+  DTR_REQUIRE(bytes > 0);
   used_bytes_ -= bytes;
-  if (bytes > kLargestSpare) return add_run(std::bit_cast<Address>(block), bytes, /*warm=*/true);
-  spares_[bytes / kAlignment].push_back(std::bit_cast<Address>(block));
+  if (bytes > kLargestSpare) {
+    large_sizes_.erase(begin);
+    return add_run(begin, bytes, /*warm=*/true);
+  }
+  *small_size_of(begin) = 0;
+  spares_[bytes / kAlignment].push_back(begin);
   spare_bytes_ += bytes;
 }
 

@@ -17,12 +17,17 @@ class Arena {
   void* allocate() {
     if (kUsesHeap) return new Block;
     ++in_use_;
-    if (free_ != nullptr) return std::exchange(free_, free_->next);
+    if (free_ != nullptr) {
+      prefetch(free_->next);
+      return std::exchange(free_, free_->next);
+    }
     if (touched_ == slabs_.size() * kBlocksPerSlab) {
       slabs_.push_back(std::make_unique_for_overwrite<Slab>());
     }
     const std::size_t index = touched_++;
-    return &(*slabs_[index / kBlocksPerSlab])[index % kBlocksPerSlab];
+    Block* block = &(*slabs_[index / kBlocksPerSlab])[index % kBlocksPerSlab];
+    prefetch(block + 1);
+    return block;
   }
 
   void deallocate(void* memory) {
@@ -57,6 +62,14 @@ class Arena {
     alignas(T) std::array<std::byte, sizeof(T)> bytes;
   };
   using Slab = std::array<Block, kBlocksPerSlab>;
+
+  // The next block was last used a whole step ago.
+  static void prefetch(const Block* block) {
+    constexpr std::size_t kCacheLine = 64;
+    for (std::size_t offset = 0; block != nullptr && offset < sizeof(Block); offset += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(block) + offset, /*rw=*/1);
+    }
+  }
 
   std::vector<std::unique_ptr<Slab>> slabs_;
   Block* free_ = nullptr;

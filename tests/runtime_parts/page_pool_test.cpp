@@ -27,9 +27,9 @@ TEST_CASE("freed neighbours merge, and are used again while they are warm") {
   PagePool pool;
   void* first = pool.take(kMegabyte);
   void* second = pool.take(kMegabyte);
-  CHECK(pool.take_warm(1) == nullptr);
-  pool.give_back(second, kMegabyte);
-  pool.give_back(first, kMegabyte);
+  CHECK(pool.take_warm(PagePool::kLeastBytes) == nullptr);
+  pool.give_back(second);
+  pool.give_back(first);
   CHECK(pool.take_warm(2 * kMegabyte + 1) == nullptr);
   CHECK(pool.take(3 * kMegabyte) == first);
   CHECK(pool.warm_bytes() == 0);
@@ -41,7 +41,7 @@ TEST_CASE("cooling down gives pages back to the system") {
   void* block = pool.take(8 * kMegabyte);
   madvise(block, 8 * kMegabyte, MADV_NOHUGEPAGE);
   std::memset(block, 1, 8 * kMegabyte);
-  pool.give_back(block, 8 * kMegabyte);
+  pool.give_back(block);
   CHECK(resident_bytes_at(block, 8 * kMegabyte) == 8 * kMegabyte);
   pool.cool_down_to(3 * kMegabyte);
   CHECK(resident_bytes_at(block, 8 * kMegabyte) == 3 * kMegabyte);
@@ -62,10 +62,11 @@ TEST_CASE("blocks of any size keep their bytes, whatever is freed and cooled bes
     const auto mark = static_cast<char>(index + 1);
     std::span<char>& block = blocks[index];
     all_intact = all_intact && std::ranges::count(block, mark) == std::ssize(block);
-    if (!block.empty()) pool.give_back(block.data(), std::ssize(block));
-    const auto bytes = static_cast<Bytes>(1 + random() % 30'000);
+    if (!block.empty()) pool.give_back(block.data());
+    const auto bytes = static_cast<Bytes>(PagePool::kLeastBytes + random() % 30'000);
     block = {static_cast<char*>(pool.take(bytes)), static_cast<std::size_t>(bytes)};
     all_intact = all_intact && reinterpret_cast<Bytes>(block.data()) % PagePool::kAlignment == 0;
+    all_intact = all_intact && pool.size_of(block.data()) == bytes;
     std::ranges::fill(block, mark);
     const auto most = static_cast<Bytes>(random() % 100'000);
     pool.cool_down_to(most);
