@@ -88,8 +88,6 @@ def defaults(options: Namespace) -> Report:
         limit = _in_new_process(_half_the_growth, name, options.size)
         work = solo.ModelStep(name, options.size)
         ours, theirs = solo.take_turns(work, limit, options.repeats, pairs=1)
-        # Beside what is resident before the first step, the process must make room for this much.
-        room = limit - ours.weight_bytes
         rest = [step - lost for step, lost in zip(ours.seconds, ours.recomputing, strict=True)]
         speed = Samples(rest).relative_to(Samples(theirs.seconds))["time_ratio"]
         report.add(
@@ -97,7 +95,7 @@ def defaults(options: Namespace) -> Report:
             plain_growth_bytes=theirs.resident_growth,
             limit_bytes=limit,
             growth_bytes=ours.resident_growth,
-            growth_over_room_ratio=ours.resident_growth / room,
+            growth_over_limit_ratio=ours.resident_growth / limit,
             time_ratio=Samples(ours.seconds).relative_to(Samples(theirs.seconds))["time_ratio"],
             time_without_recomputation_ratio=speed,
         )

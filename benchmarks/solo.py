@@ -62,6 +62,10 @@ class ModelStep:
     counts_opening = True
 
     def build(self) -> Callable[[], Step]:
+        tiny = models.build(self.name, "tiny")
+        tiny.step(tiny.batch())  # Loads the kernels' code, which is no growth of a step.
+        del tiny
+        gc.collect()
         workload, seeds = models.build(self.name, self.size), count()
 
         def prepare() -> Step:
@@ -80,7 +84,6 @@ class Measured:
     seconds: list[float] = field(default_factory=list)
     recomputing: list[float] = field(default_factory=list)
     resident_growth: int = 0  # The most since the model was built.
-    weight_bytes: int = 0  # What a limit counted then.
 
 
 def take_turns(work: Work, limit: int, rounds: int, pairs: int = 3) -> tuple[Measured, Measured]:
@@ -114,7 +117,7 @@ def _run_step(process: subprocess.Popen[bytes], result: Measured) -> None:
     time.sleep(0.02)  # Until the other process's OpenMP workers have stopped spinning.
     _send(process.stdin, "step")
     assert process.stdout is not None
-    seconds, recomputing, result.resident_growth, result.weight_bytes = pickle.load(process.stdout)
+    seconds, recomputing, result.resident_growth = pickle.load(process.stdout)
     result.seconds.append(seconds)
     result.recomputing.append(recomputing)
 
@@ -142,7 +145,6 @@ def serve() -> None:
 
         scope = torch_dtr.budget(limit, device="cpu")
     prepare = work.build()
-    weights = 0 if limit is None else torch_dtr.memory_allocated("cpu")
     gc.freeze()
     Path("/proc/self/clear_refs").write_text("5")
     before = process_bytes("VmRSS")
@@ -158,6 +160,6 @@ def serve() -> None:
                 ended = time.perf_counter()
             seconds = time.perf_counter() - opened if work.counts_opening else ended - started
         recomputing = run.stats.recompute_seconds if run else 0
-        _send(answers, (seconds, recomputing, process_bytes("VmHWM") - before, weights))
+        _send(answers, (seconds, recomputing, process_bytes("VmHWM") - before))
     assert limit is not None or "torch_dtr" not in sys.modules
     os._exit(0)  # Or Triton reports the frozen objects as leaked.

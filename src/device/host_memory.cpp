@@ -11,7 +11,7 @@ namespace {
 // No machine has that much memory, and sums of such sizes would overflow.
 constexpr Bytes kMostPooledBytes = Bytes{1} << 50;
 // Beyond its peak the pool may keep this part of it warm, which saves most page faults.
-constexpr Bytes kSlackParts = 20;
+constexpr Bytes kSlackParts = 32;
 constexpr Bytes kLeastSlack = Bytes{256} * 1024;
 // Budgets that are opened for each step find their pages still warm.
 constexpr std::chrono::seconds kWarmAfterBudget(2);
@@ -22,7 +22,7 @@ Bytes choose_most_pooled([[maybe_unused]] c10::Allocator& base) {
 #else
   // Whoever has chosen an allocator, or how large blocks are mapped, keeps that choice.
   if (&base != c10::GetDefaultCPUAllocator()) return 0;
-  for (const char* name : {"MALLOC_MMAP_MAX_", "MALLOC_MMAP_THRESHOLD_", "THP_MEM_ALLOC_ENABLE"}) {
+  for (const char* name : {"MALLOC_MMAP_THRESHOLD_", "THP_MEM_ALLOC_ENABLE"}) {
     if (c10::utils::has_env(name)) return PagePool::kLargestSpare;
   }
   return kMostPooledBytes;
@@ -32,7 +32,9 @@ Bytes choose_most_pooled([[maybe_unused]] c10::Allocator& base) {
 }  // namespace
 
 HostMemory::HostMemory(c10::Allocator& base)
-    : base_(base), most_pooled_(choose_most_pooled(base)) {}
+    : base_(base),
+      most_pooled_(choose_most_pooled(base)),
+      keeps_pages_(c10::utils::has_env("MALLOC_TRIM_THRESHOLD_")) {}
 
 void HostMemory::set_budget_open(bool open) {
   const std::scoped_lock lock(mutex_);
@@ -56,9 +58,11 @@ void* HostMemory::take_from_pool(Bytes bytes, Bytes room) {
   const std::scoped_lock lock(mutex_);
   void* block = budget_open_ ? pool_.take(bytes) : pool_.take_warm(bytes);
   if (block == nullptr) {
-    pool_.cool_down_to(pool_.warm_bytes() - bytes);  // The C library takes their place.
+    // The C library takes their place.
+    if (!keeps_pages_) pool_.cool_down_to(pool_.warm_bytes() - bytes);
     return nullptr;
   }
+  if (keeps_pages_) return block;
   const Bytes used = pool_.used_bytes();
   pool_peak_ = std::max(pool_peak_, used);
   const Bytes may_grow = std::clamp<Bytes>(room, 0, pool_peak_ - used);
@@ -69,7 +73,7 @@ void* HostMemory::take_from_pool(Bytes bytes, Bytes room) {
 }
 
 void HostMemory::cool_down_soon() {
-  if (budget_open_ || pool_.warm_bytes() <= kLeastSlack || has_cooler_) return;
+  if (keeps_pages_ || budget_open_ || pool_.warm_bytes() <= kLeastSlack || has_cooler_) return;
   try {
     std::thread(&HostMemory::cool_down_once_idle, this).detach();
     has_cooler_ = true;

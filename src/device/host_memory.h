@@ -41,6 +41,7 @@ class HostMemory {
 
   c10::Allocator& base_;
   const Bytes most_pooled_;  // The largest block that the pool serves.
+  const bool keeps_pages_;   // The user has told the C library to keep freed memory, and so do we.
   std::mutex mutex_;
   // The sizes of the base allocator's blocks. A table, not a header before each, because oneDNN
   // frees through us the blocks that it allocated before we were loaded.
