@@ -138,7 +138,8 @@ def serve() -> None:
     """Runs a step for each message on standard input, and answers with its figures."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print must not get among the answers.
-    work, limit = pickle.load(sys.stdin.buffer)
+    messages = os.fdopen(0, "rb")
+    work, limit = pickle.load(messages)
     scope: Any = nullcontext()
     if limit is not None:
         import torch_dtr
@@ -148,8 +149,8 @@ def serve() -> None:
     gc.freeze()
     Path("/proc/self/clear_refs").write_text("5")
     before = process_bytes("VmRSS")
-    while sys.stdin.buffer.peek(1):
-        pickle.load(sys.stdin.buffer)
+    while messages.peek(1):
+        pickle.load(messages)
         for _ in range(work.runs_per_turn):
             step = prepare()
             gc.collect()

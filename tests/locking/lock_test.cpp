@@ -7,7 +7,9 @@ namespace dtr::locking {
 namespace {
 
 bool another_thread_can_allocate() {
-  return std::async(std::launch::async, [] { return static_cast<bool>(AllocationLock([] { return false; })); }).get();
+  return std::async(std::launch::async,
+                    [] { return static_cast<bool>(AllocationLock([] { return false; })); })
+      .get();
 }
 
 }  // namespace

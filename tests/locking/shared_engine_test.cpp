@@ -33,7 +33,8 @@ void work(CheckedDriver& driver, const CheckedDriver::Values& shared, unsigned s
     own = result;
     if (random() % 3 == 0) engine.evict_one();
     if (random() % 50 == 0) engine.note_step();
-    if (random() % 200 == 0) engine.set_policy(find_policy(round % 2 == 0 ? "plan" : "dtr-eq").make());
+    if (random() % 200 == 0)
+      engine.set_policy(find_policy(round % 2 == 0 ? "plan" : "dtr-eq").make());
   }
   const locking::Lock lock;
   engine.release(*own);
@@ -51,9 +52,9 @@ TEST_CASE("threads replay at once, and every value has its first contents") {
   }
   driver.during_replay = run_a_kernel;
   driver.engine().set_limit(60);
-  std::vector<std::future<void>> threads;
-  for (unsigned seed = 0; seed < 4; ++seed) {
-    threads.push_back(std::async(std::launch::async, work, std::ref(driver), std::cref(shared), seed));
+  std::vector<std::future<void>> threads(4);
+  for (unsigned seed = 0; seed < threads.size(); ++seed) {
+    threads[seed] = std::async(std::launch::async, work, std::ref(driver), std::cref(shared), seed);
   }
   for (auto& thread : threads) CHECK_NOTHROW(thread.get());
   driver.check_invariants(true);

@@ -186,9 +186,9 @@ TEST_CASE("threads read, write, expose and drop what others are recomputing") {
     }
     return wrong;
   };
-  std::vector<std::future<int>> threads;
-  for (unsigned seed = 0; seed < 4; ++seed)
-    threads.push_back(std::async(std::launch::async, work, seed));
+  std::vector<std::future<int>> threads(4);
+  for (unsigned seed = 0; seed < threads.size(); ++seed)
+    threads[seed] = std::async(std::launch::async, work, seed);
   for (auto& thread : threads) CHECK(thread.get() == 0);
   CHECK(budget.stats().recomputed_ops > 0);
 }

@@ -6,7 +6,8 @@
 namespace dtr::runtime {
 namespace {
 
-// Plays one event for each letter, and returns the phase after each, in capitals where a step begins.
+// Plays one event for each letter, and returns the phase after each, in capitals where a step
+// begins.
 //   f  a call that extends the graph       n  a call that does not
 //   b  a call in a backward pass           k  one in a pass that keeps its graph
 //   (  an optimizer begins, and ) ends     o  a budget opens
