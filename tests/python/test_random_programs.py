@@ -7,6 +7,7 @@ import gc
 import os
 
 import pytest
+import torch
 from random_programs import BudgetMachine, PlainMachine, settled_memory, write_program
 from support import budget, plain_peak
 
@@ -23,6 +24,12 @@ def quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def _one_thread(_nothing_outlives_a_test):
+    """On more, plain batch_norm races with itself if its statistics are views of its input."""
+    torch.set_num_threads(1)
 
 
 def assert_same_sights(seen, expected, listing):
