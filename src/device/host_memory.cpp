@@ -11,7 +11,7 @@ namespace {
 // No machine has that much memory, and sums of such sizes would overflow.
 constexpr Bytes kMostPooledBytes = Bytes{1} << 50;
 // Beyond its peak the pool may keep this part of it warm, which saves most page faults.
-constexpr Bytes kSlackParts = 64;
+constexpr Bytes kSlackParts = 32;
 constexpr Bytes kLeastSlack = Bytes{256} * 1024;
 // Budgets that are opened for each step find their pages still warm.
 constexpr std::chrono::seconds kWarmAfterBudget(2);
