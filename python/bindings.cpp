@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "api/internal.h"
+#include "foreign_bindings.h"
 
 namespace {
 
@@ -165,4 +166,5 @@ PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator(translate);
   bind_budgets(module);
   bind_tensors(module);
+  bind_foreign_kernels(module);
 }

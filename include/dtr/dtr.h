@@ -51,7 +51,7 @@ struct Options {
   std::optional<bool> strict;             // true; false goes over the limit rather than throw.
   std::optional<std::string> log;         // A file to write.
   std::optional<double> max_slowdown;     // 3; a step that recomputes more counts as thrashing.
-  std::optional<std::int64_t> min_bytes;  // 4096; smaller results stay plain tensors.
+  std::optional<std::int64_t> min_bytes;  // Smaller results stay plain. Default: adapts.
   std::optional<std::string> profile;     // "a100-80gb"; estimates the costs on the meta device.
   // false; whether to evict the results of kernels that may give other bits when run again.
   std::optional<bool> replay_nondeterministic;
@@ -117,7 +117,8 @@ DTR_API void new_log(const std::string& path);
 DTR_API void annotate_log(std::string_view text);
 
 // Promises that a custom operator ("namespace::name") has no effect beyond its results and its
-// declared writes, and gives the same bits for the same arguments and generator state.
+// declared writes, and gives the same bits for the same arguments and generator state. A pattern
+// such as "mylib::*" covers all operators that match it, also those that are defined later.
 DTR_API void allow_replay(const std::string& name);
 
 }  // namespace dtr

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
+from ._kernels.fallback import give_postponed_warnings
 from ._native import _C, Stats
 from ._openers import OpenBlocks, refuse_lazy
 from ._options import Device, Limit, LogPath, to_device, to_log_path, to_options
@@ -40,7 +41,8 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         log: A file for the simulator. "{rank}" in its name becomes the process's rank.
         max_slowdown: A step that recomputation makes slower than this counts as not meeting the
             limit. Default: 3.
-        min_bytes: Smaller results stay plain tensors. Default: 4096.
+        min_bytes: Smaller results stay plain tensors. Default: 4096, or 64 in a step whose small
+            results take much of the room.
         profile: The device whose speed and memory the meta device stands for. Default: "a100-80gb".
         replay_nondeterministic: Also evict the results of kernels that may give other bits when
             they run again. Default: False.
@@ -91,6 +93,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         return super().__call__(function)
 
     def __enter__(self) -> Run:
+        give_postponed_warnings()
         native = _C.Budget(*self._arguments())
         self._open.push(native)
         self._last = run = Run(native)
@@ -103,6 +106,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         traceback: TracebackType | None,
     ) -> None:
         self._open.pop().close()
+        give_postponed_warnings()
 
 
 class paused(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_grad)
@@ -131,6 +135,7 @@ class paused(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
 
 def set_memory_budget(limit: Limit, **options: Any) -> Run:
     """Like `budget`, without a block: it holds until the next call, or `unset_memory_budget`."""
+    give_postponed_warnings()
     return Run(_C.set_memory_budget(*budget(limit, **options)._arguments()))
 
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from . import _kernels
 from ._native import _C
 
 _EXIT_PAUSE_SECONDS = 0.02
@@ -22,6 +23,7 @@ _EXIT_PAUSE_SECONDS = 0.02
 
 def install() -> None:
     _wrap_silent_writers()
+    _kernels.install()
     register_optimizer_step_pre_hook(_before_update)
     register_optimizer_step_post_hook(_after_update)
     atexit.register(_let_autograd_finish)

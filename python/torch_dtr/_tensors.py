@@ -2,6 +2,7 @@
 
 import torch
 
+from ._kernels.functions import allow_function
 from ._native import _C
 
 
@@ -36,15 +37,20 @@ def evict(tensor: torch.Tensor) -> bool:
 
 
 def allow_replay(operator: object) -> None:
-    """Lets the results of a custom operator be evicted.
+    """Lets the results of a custom operator or an autograd.Function be evicted.
 
     This promises that it has no effect beyond its results and declared writes, and gives the same
-    bits for the same arguments and state of the default generator.
+    bits for the same arguments and state of the default generator. A function declares its writes
+    with `ctx.mark_dirty`, and its backward pass promises nothing.
 
     Args:
-        operator: "namespace::name", `torch.ops.namespace.name` or one of its overloads, or what
-            `torch.library.custom_op` returned.
+        operator: "namespace::name", a pattern such as "namespace::*", `torch.ops.namespace.name`
+            or one of its overloads, what `torch.library.custom_op` returned, or a subclass of
+            `torch.autograd.Function`.
     """
+    if isinstance(operator, type) and issubclass(operator, torch.autograd.Function):
+        allow_function(operator)
+        return
     if isinstance(operator, torch.library.CustomOpDef):
         operator = operator._opoverload
     if isinstance(operator, torch._ops.OpOverload):
@@ -52,5 +58,8 @@ def allow_replay(operator: object) -> None:
     if isinstance(operator, torch._ops.OpOverloadPacket):
         operator = operator._qualified_op_name
     if not isinstance(operator, str):
-        raise TypeError(f"{operator!r} is no operator; pass a custom_op or its 'namespace::name'")
+        raise TypeError(
+            f"{operator!r} is no operator; pass a custom_op, its 'namespace::name', a pattern such "
+            "as 'namespace::*', or a subclass of torch.autograd.Function"
+        )
     _C.allow_replay(operator)

@@ -66,13 +66,14 @@ Settings apply(const Options& options, Settings settings) {
   if (options.profile) settings.profile = &cost::find_profile(*options.profile);
   settings.strict = options.strict.value_or(settings.strict);
   settings.max_slowdown = options.max_slowdown.value_or(settings.max_slowdown);
-  settings.min_bytes = options.min_bytes.value_or(settings.min_bytes);
+  if (options.min_bytes) settings.min_bytes = options.min_bytes;
   settings.replay_nondeterministic =
       options.replay_nondeterministic.value_or(settings.replay_nondeterministic);
   if (!(settings.max_slowdown >= 1)) {
     throw std::invalid_argument("max_slowdown must be at least 1; infinity switches the check off");
   }
-  if (settings.min_bytes < 0) throw std::invalid_argument("min_bytes must not be negative");
+  if (settings.min_bytes.value_or(0) < 0)
+    throw std::invalid_argument("min_bytes must not be negative");
   return settings;
 }
 

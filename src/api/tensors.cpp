@@ -29,7 +29,7 @@ at::Tensor checkpoint(const at::Tensor& tensor) {
   const auto scope = std::make_shared<Scope>(Scope{.device = runtime.device().id(),
                                                    .opener = {.task = internal::current_task()},
                                                    .manual = true});
-  engine::Bytes min_bytes = 0;
+  std::optional<engine::Bytes> min_bytes = 0;
   {
     const Lock lock;
     if (runtime.scopes().any_open()) scope->settings = runtime.settings();

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "engine/contract.h"
@@ -41,6 +42,12 @@ void Engine::set_observer(Observer* observer) {
 void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature) {
   if (agendas_.empty() && policy_->reads_trace()) run_policys_replays(inputs, signature);
   lock_and_restore(inputs);
+}
+
+void Engine::restore_as_planned(Value& value) {
+  const std::array inputs{&value};
+  begin_call(inputs, 0);
+  abandon_call(inputs);
 }
 
 void Engine::begin_overwrite(Value& value) {

@@ -88,6 +88,8 @@ class Engine {
   bool evict(Value& value);
   // Makes the value resident without reporting an event. The next allocation may evict it.
   void restore(Value& value);
+  // The same before a hand-over, for which a plan has replays as it has for a call.
+  void restore_as_planned(Value& value);
 
   // Keeps a resident value so until unlock, as a call does for its inputs.
   void lock(Value& value);

@@ -142,6 +142,7 @@ class Simulation final : Backend {
     const Bytes bytes = value.bytes;
     const std::string_view producer = producer_name(value);
     if (kind == Event::Kind::kHandOver) {
+      engine_.restore_as_planned(value);
       engine_.hand_over(value);
     } else {
       engine_.keep(value);

@@ -1,5 +1,8 @@
 #include "hooks/factories.h"
 
+#include <ATen/ops/empty_ops.h>
+#include <ATen/ops/empty_strided_ops.h>
+
 #include "checkpoint_tensor/kernel_scope.h"
 #include "overloads/call.h"
 #include "replay/silence.h"
@@ -7,56 +10,121 @@
 namespace dtr::hooks {
 namespace {
 
-// Takes the place of PyTorch's choice of a backend.
-class Factory final : public c10::OperatorKernel {
- public:
-  explicit Factory(const c10::OperatorHandle& op) : info_(op) {}
+// The arguments that every factory has.
+struct FactoryOptions {
+  std::optional<c10::ScalarType> type;
+  std::optional<c10::Layout> layout;
+  std::optional<c10::Device> device;
+  std::optional<bool> pinned;
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
-                  torch::jit::Stack* stack) {
-    // Every factory's schema ends in these four.
-    const auto options = std::span(*stack).last(4);
-    const auto device = options[2].toOptional<c10::Device>();
-    const c10::DispatchKeySet keys(c10::computeDispatchKey(
-        options[0].toOptional<c10::ScalarType>(), options[1].toOptional<c10::Layout>(), device));
-    const bool pinned = options[3].toOptional<bool>().value_or(false);
-    if (device && !pinned && keys.has(c10::DispatchKey::Dense) && is_in_forward()) {
-      overloads::run_boxed_call(info_, keys, *stack);
-    } else {
-      op.redispatchBoxed(keys, stack);
-    }
+  c10::DispatchKeySet keys() const {
+    return c10::DispatchKeySet(c10::computeDispatchKey(type, layout, device));
   }
 
- private:
-  static bool is_in_forward() {
+  bool should_record() const {
     using runtime::Runtime;
-    if (!checkpoint_tensor::is_intercepting()) return false;
+    if (!checkpoint_tensor::is_intercepting() || !device || pinned.value_or(false) ||
+        !keys().has(c10::DispatchKey::Dense) || locking::is_locked()) {
+      return false;
+    }
     const locking::Lock lock;
     return std::ranges::any_of(Runtime::all(), [](Runtime* runtime) {
       return runtime->scopes().any_open() &&
              runtime->steps().phase() == runtime::StepTracker::Phase::kForward;
     });
   }
-
-  overloads::OperatorInfo info_;
 };
 
-c10::RegistrationHandleRAII take_over_factory(const char* name) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  const replay::Silence silence;  // PyTorch warns of any kernel that replaces another.
-  return c10::Dispatcher::singleton().registerImpl(
-      op.operator_name(), c10::DispatchKey::BackendSelect,
-      c10::KernelFunction::makeFromBoxedKernel(
-          c10::BoxedKernel::makeFromFunctor(std::make_unique<Factory>(op))),
-      std::nullopt, nullptr, "torch_dtr");
+template <typename Op>
+const overloads::OperatorInfo& info_of() {
+  static const auto* const info = new overloads::OperatorInfo(
+      c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name));
+  return *info;
 }
+
+template <typename Op, typename... Args>
+at::Tensor record_factory(c10::DispatchKeySet keys, const Args&... args) {
+  torch::jit::Stack stack{c10::IValue(args)...};
+  overloads::run_boxed_call(info_of<Op>(), keys, stack);
+  return std::move(stack.back()).toTensor();
+}
+
+// This and the next two take the place of PyTorch's choice of a backend. Every kernel in the
+// process allocates through the first two, so they box nothing unless they record.
+at::Tensor select_empty(c10::SymIntArrayRef sizes, std::optional<c10::ScalarType> type,
+                        std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                        std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+  using Op = at::_ops::empty_memory_format;
+  const FactoryOptions options{type, layout, device, pinned};
+  return options.should_record()
+             ? record_factory<Op>(options.keys(), sizes, type, layout, device, pinned, format)
+             : Op::redispatch(options.keys(), sizes, type, layout, device, pinned, format);
+}
+
+at::Tensor select_empty_strided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides,
+                                std::optional<c10::ScalarType> type,
+                                std::optional<c10::Layout> layout,
+                                std::optional<c10::Device> device, std::optional<bool> pinned) {
+  using Op = at::_ops::empty_strided;
+  const FactoryOptions options{type, layout, device, pinned};
+  return options.should_record()
+             ? record_factory<Op>(options.keys(), sizes, strides, type, layout, device, pinned)
+             : Op::redispatch(options.keys(), sizes, strides, type, layout, device, pinned);
+}
+
+class Factory final : public c10::OperatorKernel {
+ public:
+  explicit Factory(const c10::OperatorHandle& op) : info_(op) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    const auto last = std::span(*stack).last(4);
+    const FactoryOptions options{last[0].toOptional<c10::ScalarType>(),
+                                 last[1].toOptional<c10::Layout>(),
+                                 last[2].toOptional<c10::Device>(), last[3].toOptional<bool>()};
+    if (options.should_record()) {
+      overloads::run_boxed_call(info_, options.keys(), *stack);
+    } else {
+      op.redispatchBoxed(options.keys(), stack);
+    }
+  }
+
+ private:
+  overloads::OperatorInfo info_;
+};
 
 }  // namespace
 
 void hook_factories(std::vector<c10::RegistrationHandleRAII>& registrations) {
-  for (const char* name : {"aten::zeros", "aten::ones", "aten::full"}) {
-    registrations.push_back(take_over_factory(name));
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  const replay::Silence silence;  // PyTorch warns of any kernel that replaces another.
+  const auto take_over = [&](const c10::OperatorName& name, c10::KernelFunction kernel) {
+    registrations.push_back(dispatcher.registerImpl(name, c10::DispatchKey::BackendSelect,
+                                                    std::move(kernel), std::nullopt, nullptr,
+                                                    "torch_dtr"));
+  };
+  // randn, linspace and most others fill what one of these two has made, and so follow.
+  take_over({"aten::empty", "memory_format"},
+            c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(select_empty)));
+  take_over({"aten::empty_strided", ""},
+            c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(select_empty_strided)));
+  const std::vector<c10::OperatorName> others{
+      {"aten::zeros", ""},       {"aten::ones", ""},        {"aten::full", ""},
+      {"aten::arange", ""},      {"aten::arange", "start"}, {"aten::arange", "start_step"},
+      {"aten::eye", ""},         {"aten::eye", "m"},        {"aten::tril_indices", ""},
+      {"aten::triu_indices", ""}};
+  for (const c10::OperatorName& name : others) {
+    const auto op = dispatcher.findSchemaOrThrow(name.name.c_str(), name.overload_name.c_str());
+    take_over(name, c10::KernelFunction::makeFromBoxedKernel(
+                        c10::BoxedKernel::makeFromFunctor(std::make_unique<Factory>(op))));
   }
+}
+
+at::Tensor make_blank(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType type,
+                      c10::Device device) {
+  const FactoryOptions options{type, c10::kStrided, device, false};
+  return record_factory<at::_ops::empty_strided>(options.keys(), sizes, strides, type,
+                                                 c10::kStrided, device, false);
 }
 
 }  // namespace dtr::hooks

@@ -1,14 +1,19 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/RegistrationHandleRAII.h>
 
 #include <vector>
 
 namespace dtr::hooks {
 
-// Operators without a tensor argument never reach our dispatch key. From this call on, zeros, ones
-// and full are recorded all the same within a forward pass, where they are masks and the targets of
-// scatters. Elsewhere they are weights, data and state, which stay plain.
+// Operators without a tensor argument never reach our dispatch key. From this call on they are
+// recorded all the same within a forward pass, where they are masks, noise and the outputs of
+// foreign kernels. Elsewhere they are weights, data and state, which stay plain.
 void hook_factories(std::vector<c10::RegistrationHandleRAII>& registrations);
+
+// empty_strided, recorded in whatever phase and unseen by modes: a buffer of generated code.
+at::Tensor make_blank(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType type,
+                      c10::Device device);
 
 }  // namespace dtr::hooks

@@ -1,5 +1,6 @@
 #include "hooks/operators.h"
 
+#include <fnmatch.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include "checkpoint_tensor/kernel_scope.h"
 #include "hooks/factories.h"
 #include "hooks/set_data.h"
+#include "hooks/sparse.h"
 #include "overloads/classify.h"
 #include "overloads/unboxed.h"
 #include "overloads/view.h"
@@ -127,6 +129,12 @@ class Registry {
 
   OperatorInfo& info(const c10::OperatorHandle& op) { return *entry(op).info; }
 
+  // Trusts the operators that match, now and when they are defined later.
+  void trust_pattern(const std::string& pattern) {
+    trusted_patterns_.push_back(pattern);
+    for (auto& [name, entry] : entries_) trust_if_matched(*entry.info);
+  }
+
  private:
   struct Entry {
     OperatorInfo* info = nullptr;  // Never freed: recipes and running calls refer to it.
@@ -144,6 +152,7 @@ class Registry {
         "torch_dtr"));
     keep_composite_for_other_backends(hook_set_data(permanent_), permanent_);
     hook_factories(permanent_);
+    hook_sparse_products(permanent_);
   }
 
   static c10::RegistrationHandleRAII register_kernel(const c10::OperatorHandle& op, DispatchKey key,
@@ -164,8 +173,19 @@ class Registry {
 
   Entry& entry(const c10::OperatorHandle& op) {
     Entry& entry = entries_[c10::toString(op.operator_name())];
-    if (entry.info == nullptr) entry.info = new OperatorInfo(op);
+    if (entry.info == nullptr) {
+      entry.info = new OperatorInfo(op);
+      trust_if_matched(*entry.info);
+    }
     return entry;
+  }
+
+  void trust_if_matched(OperatorInfo& info) const {
+    if (info.has(overloads::kTakesArguments)) return;
+    const std::string name(info.name.substr(0, info.name.find('.')));
+    for (const std::string& pattern : trusted_patterns_) {
+      if (fnmatch(pattern.c_str(), name.c_str(), 0) == 0) info.trusted = true;
+    }
   }
 
   void add(const c10::OperatorHandle& op) {
@@ -190,6 +210,7 @@ class Registry {
   std::vector<c10::RegistrationHandleRAII> permanent_;
   std::unordered_map<std::string, Entry> entries_;
   std::vector<c10::OperatorName> without_kernels_;
+  std::vector<std::string> trusted_patterns_;
 };
 
 void intercept_unregistered(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -211,11 +232,18 @@ void hook_operators(bool thorough) {
 }
 
 void allow_replay(const std::string& name) {
-  if (overloads::quirks_of(name) != overloads::kNoQuirk && !name.starts_with("aten::")) {
+  if (name.find("::") == std::string::npos) {
+    throw std::invalid_argument("there is no operator '" + name +
+                                "'; name it as 'namespace::name', or many as 'namespace::*'");
+  }
+  if ((overloads::quirks_of(name) & overloads::kTakesArguments) != 0 &&
+      !name.starts_with("aten::")) {
     throw std::invalid_argument(name + " communicates or manages memory, and is never replayed");
   }
   const std::scoped_lock lock(registry_mutex());
   Registry::instance().update(false);
+  if (name.find_first_of("*?[") != std::string::npos)
+    return Registry::instance().trust_pattern(name);
   bool found = false;
   for (const c10::OperatorName& overload : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op =

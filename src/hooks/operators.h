@@ -10,7 +10,7 @@ namespace dtr::hooks {
 void hook_operators(bool thorough = false);
 
 // Covers all overloads of "namespace::name". Throws std::invalid_argument if there is none, or if
-// the operator is known not to be replayable.
+// the operator is known not to be replayable. A pattern also covers operators defined later.
 void allow_replay(const std::string& name);
 
 // Why the results of "namespace::name.overload" can or cannot be evicted, in a few words.

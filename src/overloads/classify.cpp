@@ -53,7 +53,7 @@ Verdict classify_tensors(const Call& call, const Circumstances& at) {
   }
   const bool may_have_results =
       call.info.returns_new_tensors &&
-      (at.known.calls == 0 || at.known.results >= at.runtime.settings().min_bytes);
+      (at.known.calls == 0 || at.known.results >= at.runtime.limiter().min_bytes());
   if (!may_have_results && !writes_checkpoint) return Verdict::kSmall;
 
   for (const Argument& argument : call.tensors) {

@@ -31,7 +31,7 @@ bool follows_from_gradients(const Call& call, const Circumstances& circumstances
 }
 
 void mark_as_from_gradients(c10::StorageImpl& result, const Circumstances& circumstances) {
-  if (std::cmp_less(result.nbytes(), circumstances.runtime.settings().min_bytes)) return;
+  if (std::cmp_less(result.nbytes(), circumstances.runtime.limiter().min_bytes())) return;
   circumstances.runtime.from_gradients().insert(result);
 }
 

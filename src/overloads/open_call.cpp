@@ -214,11 +214,12 @@ engine::Nanos OpenCall::learn_cost(FirstRun& run, Bytes result_bytes) {
 }
 
 void OpenCall::count_verdict(const NewResults& found) {
-  runtime::VerdictTally& tally = runtime_.limiter().verdicts();
-  if (!recording_) return tally.add(verdict_, found.bytes);
-  tally.add(verdict_, found.adoptable_bytes);
-  tally.add(Verdict::kSmall, found.small_bytes);
-  tally.add(Verdict::kSpecialTensor, found.bytes - found.adoptable_bytes - found.small_bytes);
+  runtime::Limiter& limiter = runtime_.limiter();
+  if (!recording_) return limiter.count_results(verdict_, found.bytes);
+  limiter.count_results(verdict_, found.adoptable_bytes);
+  limiter.count_results(Verdict::kSmall, found.small_bytes);
+  limiter.count_results(Verdict::kSpecialTensor,
+                        found.bytes - found.adoptable_bytes - found.small_bytes);
 }
 
 // These were placed as if they would be movable; see Note [A full card].

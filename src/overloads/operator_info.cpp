@@ -117,7 +117,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
       reads_only_views(is_pointwise || arithmetic != Arithmetic::kLittle || has(kReadsOnlyViews)),
       argument_count(op.schema().arguments().size()),
       return_count(op.schema().returns().size()),
-      trusted(is_builtin),
+      trusted(is_builtin || has(kKnownPure)),
       // Custom operators need not say that they draw.
       seeded(!is_builtin || op.hasTag(at::Tag::nondeterministic_seeded)) {
   const c10::FunctionSchema& schema = op.schema();
@@ -176,6 +176,7 @@ bool OperatorInfo::is_transposed(std::span<const c10::IValue> arguments) const {
 
 bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> arguments) const {
   if (on.is_meta()) return true;
+  if (has(kAlwaysRacy)) return false;
   const auto is_serial = [&] { return on.is_cpu() && at::get_num_threads() == 1; };
   if (is_mutable && writes_an_address_twice(*this, arguments)) return is_serial();
   if (quirks < kRacyOnAccelerator) return true;

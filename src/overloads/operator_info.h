@@ -45,7 +45,7 @@ struct OperatorInfo {
   bool returns_new_tensors = false;
   // Whether all its arguments are tensors or values that cannot change.
   bool has_plain_arguments = true;
-  // Custom operators are replayed only after allow_replay.
+  // Custom operators are replayed only if they are known to be pure, or after allow_replay.
   std::atomic<bool> trusted;
   bool seeded;
   bool may_write = false;

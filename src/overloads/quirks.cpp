@@ -3,6 +3,8 @@
 #include <initializer_list>
 #include <unordered_map>
 
+#include "overloads/library_operators.h"
+
 namespace dtr::overloads {
 namespace {
 
@@ -66,7 +68,7 @@ unsigned quirks_of(std::string_view name) {
   static const Table& table = *new Table(make_table());
   const std::string_view space = name.substr(0, name.find("::"));
   if (communicates(space) || space == "inductor") return kTakesArguments;
-  if (space != "aten") return kNoQuirk;
+  if (space != "aten") return quirks_of_library_operator(name);
   name.remove_prefix(space.size() + 2);
   if (name.ends_with('_')) name.remove_suffix(1);
   const auto found = table.find(name);

@@ -6,7 +6,7 @@
 
 namespace dtr::overloads {
 
-enum Quirk : std::uint16_t {
+enum Quirk : std::uint32_t {
   kNoQuirk = 0,
   // Reads no data: an undeclared view, or a question about layouts.
   kTouchesNoData = 1 << 0,
@@ -37,6 +37,10 @@ enum Quirk : std::uint16_t {
   kRacesOnlyAmongValues = 1 << 13,
   // Reads no byte outside its arguments' views, as pointwise operators and products do not.
   kReadsOnlyViews = 1 << 14,
+  // A custom operator that is replayed without allow_replay.
+  kKnownPure = 1 << 15,
+  // May give other bits on each run, on any device and with any settings.
+  kAlwaysRacy = 1 << 16,
 };
 
 // The quirks of "namespace::name". An in-place operator has those of its functional form.

@@ -26,7 +26,7 @@ NewResults find_new_results(const Call& call, const Circumstances& circumstances
                             bool from_gradients) {
   NewResults found;
   if (!call.info.returns_new_tensors) return found;
-  const Bytes min_bytes = std::max<Bytes>(circumstances.runtime.settings().min_bytes, 1);
+  const Bytes min_bytes = std::max<Bytes>(circumstances.runtime.limiter().min_bytes(), 1);
   int index = -1;
   replay::for_each_tensor(results, [&](const at::Tensor& result, Place place) {
     ++index;

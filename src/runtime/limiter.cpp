@@ -55,9 +55,12 @@ void Limiter::begin_step() {
   slowdown_.begin_step(engine_.next_id());
   verdicts_ = {};
   extra_allowance_ = 0;
+  const Bytes limit = scopes_.governing()->settings.limit;
+  small_results_.begin_step(limit, limit - (device_.bytes_in_use() - engine_.resident_bytes()),
+                            under_pressure_);
   if (!std::exchange(under_pressure_, false)) outgrown_limit_ = -1;
   // Takes up what has been learned of the card, unless the limit has been raised.
-  if (card_ != nullptr && engine_.limit() <= scopes_.governing()->settings.limit) reset();
+  if (card_ != nullptr && engine_.limit() <= limit) reset();
 }
 
 Bytes Limiter::excess_of(Bytes bytes) const {

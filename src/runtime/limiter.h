@@ -15,6 +15,7 @@
 #include "runtime/card.h"
 #include "runtime/history.h"
 #include "runtime/slowdown_meter.h"
+#include "runtime/small_results.h"
 #include "runtime/verdict.h"
 
 namespace dtr::runtime {
@@ -54,9 +55,19 @@ class Limiter final : private device::Gate {
   // Counts the operator that has just run, if it passed the limit.
   void count_overshoot();
 
-  // Both are of this step, and are filled by the calls and replays.
+  // Smaller results stay plain.
+  Bytes min_bytes() const {
+    return scopes_.governing()->settings.min_bytes.value_or(small_results_.min_bytes());
+  }
+  void count_results(Verdict verdict, Bytes bytes) {
+    verdicts_.add(verdict, bytes);
+    if (verdict == Verdict::kSmall && steps_.phase() == StepTracker::Phase::kForward) {
+      small_results_.add(bytes);
+    }
+  }
+
+  // Of this step; it is filled by the calls and replays.
   SlowdownMeter& slowdown() { return slowdown_; }
-  VerdictTally& verdicts() { return verdicts_; }
 
  private:
   bool admit(Bytes least, Bytes most) override;
@@ -96,6 +107,7 @@ class Limiter final : private device::Gate {
   // Of the current step.
   SlowdownMeter slowdown_;
   VerdictTally verdicts_;
+  SmallResults small_results_;
   double extra_allowance_ = 0;
   bool under_pressure_ = false;
 };

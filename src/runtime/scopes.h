@@ -20,7 +20,7 @@ struct Settings {
   std::string policy = "auto";
   bool strict = true;
   double max_slowdown = 3;
-  engine::Bytes min_bytes = 4096;
+  std::optional<engine::Bytes> min_bytes;  // If empty, see Note [Small results].
   const cost::Profile* profile = &cost::find_profile(cost::kDefaultProfile);
   bool replay_nondeterministic = false;
 };

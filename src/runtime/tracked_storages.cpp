@@ -23,8 +23,12 @@ void TrackedStorages::on_released(CheckpointStorage& storage) {
 
 void TrackedStorages::on_exposed(CheckpointStorage& storage) {
   const locking::Lock lock;
+  // One that torch.empty has just made is about to be filled, and is then as any plain tensor.
+  const engine::Value* value = storage.value;
+  const bool is_blank = value != nullptr && (value->producer->name == "aten::empty.memory_format" ||
+                                             value->producer->name == "aten::empty_strided");
   hand_over(storage);
-  storage.exposed = true;
+  if (!is_blank) storage.exposed = true;
 }
 
 // Null if the storage is plain, as another thread may have made it meanwhile.
@@ -51,6 +55,9 @@ void TrackedStorages::keep(CheckpointStorage& storage) {
 
 void TrackedStorages::hand_over(CheckpointStorage& storage) {
   c10::StorageImpl* const impl = &storage;
+  if (engine::Value* value = storage.value; value != nullptr && !device_.is_capturing()) {
+    ledger_.off_the_record([&] { engine_.restore_as_planned(*value); });
+  }
   while (make_resident(storage) != nullptr) {
     RunningKernel::await_replays({&impl, 1});
     engine::Value* value = storage.value;

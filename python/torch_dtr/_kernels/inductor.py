@@ -1,0 +1,72 @@
+"""Gives each graph that Inductor has compiled a second form, which runs only under a budget.
+
+The form is made from the graph's source when it is first needed, and is never saved. So Inductor's
+caches hold nothing of ours.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._native import _C
+from .fallback import NotUnderstoodError, warn_once
+from .inductor_module import ALIGNMENT, rebuild_call
+
+#: Takes a list of inputs, which it empties.
+BoxedCall = Callable[[list[Any]], Any]
+
+
+def hook_compiled_graphs(module: ModuleType) -> None:
+    call = module.CompiledFxGraph.__call__
+
+    @functools.wraps(call)
+    def call_either_form(graph: Any, inputs: list[Any]) -> Any:
+        if _C.is_intercepting():
+            _add_second_form(graph)
+        return call(graph, inputs)
+
+    module.CompiledFxGraph.__call__ = call_either_form
+
+
+class _Forms:
+    def __init__(self, original: BoxedCall) -> None:
+        self.original = self.replayable = original
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        return self.replayable(inputs) if _C.is_intercepting() else self.original(inputs)
+
+
+def _add_second_form(graph: Any) -> None:
+    try:
+        if graph.current_callable is None or isinstance(graph.current_callable, _Forms):
+            return
+        forms = graph.current_callable = _Forms(graph.current_callable)
+        forms.replayable = _rebuild(forms.original, graph.source_code)
+    except Exception as error:
+        warn_once("the results of a compiled graph", error)
+
+
+def _rebuild(call: Any, source: str) -> BoxedCall:
+    """Goes through the layers that Inductor puts around the generated function."""
+    name = getattr(call, "__qualname__", type(call).__name__)
+    if name in {"call", "Runner.call"}:
+        return rebuild_call(call, source)
+    if name == "align_inputs_from_check_idxs.<locals>.run":
+        layer = inspect.getclosurevars(call).nonlocals
+        align = call.__globals__["align_inputs_from_check_idxs"]
+        inner = _rebuild(layer["model"], source)
+        checked, mutated = layer["inputs_to_check"], layer["mutated_input_idxs"]
+
+        # Inductor's own check asks each input for its address.
+        def align_only_what_needs_it(inputs: list[Any]) -> Any:
+            misaligned = [i for i in checked if not _C.is_aligned(inputs[i], ALIGNMENT)]
+            return align(inner, misaligned, mutated)(inputs)
+
+        return align_only_what_needs_it
+    if "cudagraph" in name.lower():
+        raise NotUnderstoodError("it runs as a CUDA graph; compile it in a mode without those")
+    if "CppWrapperCodeCache" in source:
+        raise NotUnderstoodError("it was compiled with cpp_wrapper; switch that option off")
+    raise NotUnderstoodError(f"it is run by {name}, which is not known")

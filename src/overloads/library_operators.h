@@ -1,0 +1,11 @@
+// The custom operators of well-known libraries that are replayed without allow_replay.
+#pragma once
+
+#include <string_view>
+
+namespace dtr::overloads {
+
+// The quirks of "namespace::name". Those of an operator that can be replayed have kKnownPure.
+unsigned quirks_of_library_operator(std::string_view name);
+
+}  // namespace dtr::overloads
