@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import models
-from benchmarks import correctness, overhead, peers, plot, prediction, recomputation
+from benchmarks import compiled, correctness, overhead, peers, plot, prediction, recomputation
 from benchmarks.launch import KEEP_MEMORY, RETURN_MEMORY, positive, restart_with
 from benchmarks.peers import LARGE_MODELS
 from benchmarks.report import Report, machine
@@ -39,7 +39,7 @@ COMMANDS = {
     "checkpoints": Command(peers.checkpoints, BENCHMARKS, 7),
     "recomputation": Command(recomputation.recomputation, recomputation.VARIED_MODELS, 7),
     "lowest": Command(peers.lowest, BENCHMARKS, 2),
-    "compile": Command(peers.compiled, LARGE_MODELS, 5, in_all=False),
+    "compile": Command(compiled.compiled, LARGE_MODELS, 11, in_all=False),
     "plot": Command(plot.plot, LARGE_MODELS, 1),
     "record": Command(prediction.record, BENCHMARKS, 2, in_all=False),
 }
@@ -64,7 +64,6 @@ def _parse() -> argparse.Namespace:
     parsers["compile"].add_argument(
         "--backend", default="inductor", help="or aot_eager, which compiles sooner"
     )
-    parsers["compile"].add_argument("--fractions", type=float, nargs="+", default=[0.5])
     parsers["predict"].add_argument("--policy", default="online")
     parsers["plot"].add_argument("-o", "--output", type=Path, help="an .svg or .png file")
     parsers["record"].add_argument("folder", type=Path)

@@ -4,11 +4,7 @@ import math
 import statistics
 from argparse import Namespace
 from bisect import bisect_left
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch._functorch.config
@@ -60,7 +56,7 @@ def checkpoints(options: Namespace) -> Report:
     for label, target in [(_ENOUGH, 0.6), (_EVERY, 0.9)]:
         if ratios := added[label]:
             quantity = f"time added, over {label}: geometric mean of {', '.join(ratios)}"
-            report.at_most(quantity, _geometric_mean(list(ratios.values())), target)
+            report.at_most(quantity, geometric_mean(list(ratios.values())), target)
     for name, ratio in added[_EVERY].items():
         report.at_most(f"time added, over {_EVERY}: {name}", ratio, 1)
     return report
@@ -87,45 +83,6 @@ def _checkpointing_peers(training: Training, report: Report) -> dict[str, tuple[
     except RuntimeError as error:  # It refuses a model that writes a kept result in place.
         report.add(model=training.name, method=_SELECTIVE, note=first_line(error))
     return peers
-
-
-def compiled(options: Namespace) -> Report:
-    """torch.compile with activation_memory_budget, against its own unconstrained time. Slow."""
-    report = Report()
-    for training in trainings(options.models, options.size):
-        methods, peaks = {"plain": plain}, {}
-        for fraction in (1.0, *options.fractions):
-            label = f"torch.compile, budget {fraction:g}"
-            methods[label] = _compiling(training, options.backend, fraction)
-            training.run(methods[label])
-            peaks[label] = training.peak_bytes(methods[label])
-        unconstrained, *constrained = peaks
-        methods |= {f"dtr at {label}": budgeted(peaks[label]) for label in constrained}
-        runs = training.interleave(methods, options.repeats)
-        for label, peak in peaks.items():
-            report.add(**_row(training, label, peak, runs[label], runs[unconstrained]))
-            if label in constrained:
-                ours = _row(training, "dtr", peak, runs[f"dtr at {label}"], runs["plain"])
-                report.add(**ours, added_over_peer_ratio=_added_ratio(ours, report.rows[-1]))
-        methods.clear()
-        torch.compiler.reset()
-    return report
-
-
-def _compiling(training: Training, backend_name: str, fraction: float) -> Method:
-    # Dynamo's cache ignores the setting but tells backends apart, so each budget gets its own.
-    def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        with torch._functorch.config.patch(activation_memory_budget=fraction):
-            return torch._dynamo.lookup_backend(backend_name)(graph, inputs)
-
-    loss = torch.compile(training.workload.loss, backend=backend, dynamic=False)
-
-    @contextmanager
-    def method() -> Iterator[None]:
-        with patch.object(training.workload, "loss", loss):
-            yield
-
-    return method
 
 
 def lowest(options: Namespace) -> Report:
@@ -171,6 +128,6 @@ def _added_ratio(ours: Row, theirs: Row) -> float:
     return (ours["time_ratio"] - 1) / (theirs["time_ratio"] - 1)
 
 
-def _geometric_mean(ratios: list[float]) -> float:
+def geometric_mean(ratios: list[float]) -> float:
     # An added time lost in the noise would pull the mean to zero, so none counts as under a tenth.
     return math.exp(statistics.fmean(math.log(max(ratio, 0.1)) for ratio in ratios))

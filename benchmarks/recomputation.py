@@ -25,17 +25,21 @@ VARIED_MODELS = (
 _SETTLING_STEPS = 6  # Before the timed ones, so that `auto` has its plan.
 
 
-class _TimedCheckpoints:
+class TimedCheckpoints:
     """torch.utils.checkpoint on the first blocks, with a clock on their second runs."""
 
-    def __init__(self, training: Training, blocks: int) -> None:
-        self._workload, self._blocks = training.workload, blocks
+    def __init__(
+        self, training: Training, blocks: int | None, wrap: Callable[[Any], Any] = lambda run: run
+    ) -> None:
+        self._workload, self._blocks, self._wrap = training.workload, blocks, wrap
         self.seconds: list[float] = []  # For each step.
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         self.seconds.append(0)
-        with self._workload.checkpointed(self._blocks, wrap=lambda run: partial(self._timed, run)):
+        with self._workload.checkpointed(
+            self._blocks, wrap=lambda run: partial(self._timed, self._wrap(run))
+        ):
             yield
 
     def _timed(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +64,7 @@ def recomputation(options: Namespace) -> Report:
 
 def _compare(training: Training, rounds: int) -> Row:
     blocks = blocks_for_half_the_growth(training)
-    peer = _TimedCheckpoints(training, blocks)
+    peer = TimedCheckpoints(training, blocks)
     # Where even every block is not enough for half the growth, we still have to reach it.
     ours = budgeted(min(training.checkpoint_peak(blocks), training.limit_at(0.5)))
     for _ in range(_SETTLING_STEPS):
@@ -70,8 +74,8 @@ def _compare(training: Training, rounds: int) -> Row:
         return {"model": training.name, "ours_over_checkpoint_ratio": float("inf"), "note": failure}
 
     steps, stats = runs["dtr"].seconds, runs["dtr"].stats
-    theirs = _median_over_the_rest(peer.seconds, runs["checkpoint"].seconds)
-    added = _median_over_the_rest([s.recompute_seconds + s.search_seconds for s in stats], steps)
+    theirs = median_over_the_rest(peer.seconds, runs["checkpoint"].seconds)
+    added = median_over_the_rest([s.recompute_seconds + s.search_seconds for s in stats], steps)
     return {
         "model": training.name,
         "checkpoint_growth_share": training.memory_columns(training.checkpoint_peak(blocks))[
@@ -88,5 +92,5 @@ def _compare(training: Training, rounds: int) -> Row:
     }
 
 
-def _median_over_the_rest(parts: list[float], steps: list[float]) -> float:
+def median_over_the_rest(parts: list[float], steps: list[float]) -> float:
     return statistics.median(part / (step - part) for part, step in zip(parts, steps, strict=True))

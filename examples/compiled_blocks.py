@@ -1,13 +1,12 @@
-"""Trains a model whose blocks are partly compiled, under a memory limit.
+"""Trains a model whose blocks are compiled, under a memory limit.
 
-What a compiled part saves for backward stays in memory. The eager parts are recomputed.
+Inductor's kernels are recomputed one by one, as eager operators are.
 
 python examples/compiled_blocks.py --budget 32MiB
 """
 
 import argparse
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,9 +32,9 @@ def make_model() -> nn.Sequential:
     return nn.Sequential(*(Block() for _ in range(8)))
 
 
-def compile_norms(blocks: Iterable[Any], backend: str) -> None:
+def compile_blocks(blocks: Iterable[nn.Module], backend: str) -> None:
     for block in blocks:
-        block.norm = torch.compile(block.norm, backend=backend)
+        block.compile(backend=backend)
 
 
 def train(model: nn.Module, steps: int) -> list[Tensor]:
@@ -57,7 +56,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model = make_model()
-    compile_norms(model, options.backend)
+    compile_blocks(model, options.backend)
     with dtr.budget(options.budget, device="cpu") as run:  # Added.
         losses = train(model, steps=5)
     print(f"loss {losses[-1]:.4f}\n{run.stats}")

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from . import budget
+from ._allowances import Allowances
 from ._native import _C
 
 
@@ -29,6 +30,14 @@ def _parser() -> argparse.ArgumentParser:
         "--no-strict", action="store_true", help="go over the limit rather than fail"
     )
     parser.add_argument("--max-slowdown", type=float, help="where thrashing begins (default: 3)")
+    parser.add_argument(
+        "--allow-replay",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="an operator ('mylib::norm') or an autograd.Function ('FusedNorm') whose results may "
+        "be recomputed; takes patterns ('mylib::*') and may be repeated",
+    )
     parser.add_argument("--quiet", action="store_true", help="print no statistics at the end")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -58,6 +67,7 @@ def main() -> None:
     if not script.is_file():
         parser.error(f"there is no script {script}")
     try:
+        allowances = Allowances(options.allow_replay)
         scope = budget(
             None if options.budget.lower() == "none" else options.budget,
             device=options.device or _device_of_this_rank(),
@@ -77,6 +87,8 @@ def main() -> None:
             scope.__exit__(None, None, None)
         except OSError as error:
             print(f"torch_dtr: {error}", file=sys.stderr)
+        for name in allowances.find_unmatched():
+            print(f"torch_dtr: nothing has matched --allow-replay {name}", file=sys.stderr)
         if not options.quiet:
             print(run.stats, file=sys.stderr)
 

@@ -206,6 +206,7 @@ bool Engine::replay(Operator& op) {
     throw;
   }
 
+  ++op.replays;
   ++counters_.recomputed_ops;
   counters_.recompute_cost += op.cost;
   for (const Operator::Input& input : op.inputs) input.value->last_use = now();

@@ -40,11 +40,11 @@ LibraryQuirks list_library_operators() {
   add_pure({"torchvision::roi_align", "torchvision::roi_pool", "torchvision::ps_roi_align",
             "torchvision::ps_roi_pool", "torchvision::deform_conv2d"});
 
-  // flash-attn 2.7 and 2.8; dropout draws from the default generator. Left out: flash_attn_3::fwd
-  // and flash_attn_3::_flash_attn_forward, which append k_new and v_new to k and v and keep a
-  // counter in scheduler_metadata without declaring those writes. Version 4 has no operators.
+  // flash-attn 2.7, 2.8 and 3; dropout draws from the default generator. Version 4 has no operators.
   add_pure({"flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward",
             "flash_attn::layer_norm_fwd_impl"});
+  table["flash_attn_3::fwd"] = kKnownPure | kWritesAttentionBuffers;
+  table["flash_attn_3::_flash_attn_forward"] = kKnownPure | kWritesAttentionBuffers;
 
   // xFormers 0.0.29 to 0.0.36; the last takes its attention from MSLK. These wrappers never give
   // flash-attn 3 the arguments that it writes. Left out, in xformers_python: tiled_matmul_fwd,

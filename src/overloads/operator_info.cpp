@@ -126,11 +126,15 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     const std::string& label = argument.name();
     const TypeKind kind = innermost(*argument.type()).kind();
     has_plain_arguments = has_plain_arguments && is_plain(kind);
+    const bool is_attention = has(kWritesAttentionBuffers);
     declared_writes.push_back(has(kTakesArguments) ||
+        (is_attention && (label == "out" || label == "out_" || label == "scheduler_metadata")) ||
                               (is_written(argument) && !has(kKeepsArguments)));
     hidden_writes.push_back(
         (has(kWritesStatistics) && (label == "running_mean" || label == "running_var")) ||
-        (has(kWritesWorkspace) && (label.starts_with("reserve") || label == "workspace")));
+        (has(kWritesWorkspace) && (label.starts_with("reserve") || label == "workspace")) ||
+        (is_attention && (label == "k" || label == "v")));
+    if (is_attention && label == "k_new") appended_keys = i;
     may_write = may_write || declared_writes.back() || hidden_writes.back();
     if (kind == TypeKind::GeneratorType) generator = i;
     if (kind == TypeKind::DeviceObjType) device = i;
@@ -161,8 +165,9 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
 }
 
 bool OperatorInfo::writes_argument(int argument, std::span<const c10::IValue> arguments) const {
-  return declared_writes[argument] ||
-         (hidden_writes[argument] && (training == kAbsent || is_set(training, arguments)));
+  if (declared_writes[argument] || !hidden_writes[argument]) return declared_writes[argument];
+  if (appended_keys != kAbsent) return !arguments[appended_keys].isNone();
+  return training == kAbsent || is_set(training, arguments);
 }
 
 bool OperatorInfo::draws_random_numbers(std::span<const c10::IValue> arguments) const {

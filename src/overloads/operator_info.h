@@ -62,6 +62,7 @@ struct OperatorInfo {
   int weight = kAbsent;
   int transposed = kAbsent;
   int causal = kAbsent;
+  int appended_keys = kAbsent;
 
  private:
   bool writes_argument(int argument, std::span<const c10::IValue> arguments) const;

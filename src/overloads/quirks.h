@@ -41,6 +41,8 @@ enum Quirk : std::uint32_t {
   kKnownPure = 1 << 15,
   // May give other bits on each run, on any device and with any settings.
   kAlwaysRacy = 1 << 16,
+  // Writes `out` and `scheduler_metadata`, and appends any `k_new` to k and v, without saying so.
+  kWritesAttentionBuffers = 1 << 17,
 };
 
 // The quirks of "namespace::name". An in-place operator has those of its functional form.

@@ -1,10 +1,27 @@
 import gc
+import os
 
 import pytest
 import torch
 
 import torch_dtr as dtr
 from torch_dtr import testing
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # bitsandbytes would look for kernels to download.
+# Triton reads this when it is imported. Without a GPU only its interpreter gives values.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture
+def quick_compiler():
+    """A fresh Dynamo, and Inductor without the work that pays only for long runs."""
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    with config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        yield
+    torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

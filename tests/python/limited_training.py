@@ -45,9 +45,11 @@ def plain_growth(prepare):
     return run_limited(prepare, None, min_bytes=2**40)[2]
 
 
-def assert_exact_under_limit(prepare, share=0.6):
+def assert_exact_under_limit(prepare, share=0.6, **options):
     expected = run_plain(prepare)
-    limited, stats, _ = run_limited(prepare, int(share * plain_growth(prepare)), strict=True)
+    room = int(share * plain_growth(prepare))
+    limited, stats, _ = run_limited(prepare, room, strict=True, **options)
     assert limited == expected
     assert stats.recomputed_ops > 0
     assert stats.peak_bytes <= stats.limit_bytes
+    return stats

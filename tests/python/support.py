@@ -1,9 +1,11 @@
 """What the runtime's tests share: a small network, and comparison with plain PyTorch."""
 
 import contextlib
+import json
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import torch_dtr as dtr
+from torch_dtr.testing import evict_everything
 
 ROWS, WIDTH = 1024, 32
 ACTIVATION = ROWS * WIDTH * 4
@@ -96,6 +99,19 @@ def assert_exact(program, activations=9, **options):
     assert_same_bits(results[1], results[0])
     assert sum(run.stats.recomputed_ops for run in runs) > 0
     assert all(run.stats.peak_bytes <= run.stats.limit_bytes for run in runs)
+
+
+def assert_replays_exactly(program):
+    """Runs `program()` plainly and with everything evicted. Returns the names that were logged."""
+    torch.manual_seed(0)
+    want = [program(), torch.get_rng_state()]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "step.log")
+        torch.manual_seed(0)
+        with evict_everything(device="cpu", log=log) as run:
+            assert_same_bits([program(), torch.get_rng_state()], want)
+        assert run.stats.recomputed_ops > 0
+        return {json.loads(line).get("NAME") for line in log.read_text().splitlines()}
 
 
 def run_python(*arguments, check=True, **options):

@@ -7,21 +7,17 @@ from support import assert_same_bits
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_dtr as dtr
-from examples.compiled_blocks import compile_norms, make_model, train
+from examples.compiled_blocks import make_model, train
 from torch_dtr.testing import evict_everything
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def partly_compiled(backend):
     def prepare():
         model = make_model()
-        compile_norms(model, backend)
+        for block in model:
+            block.norm = torch.compile(block.norm, backend=backend)
         return lambda: [*train(model, steps=2), *model_state(model)]
 
     return prepare
@@ -30,21 +26,6 @@ def partly_compiled(backend):
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_compiled_parts_between_recomputed_ones(backend):
     assert_exact_under_limit(partly_compiled(backend))
-
-
-def test_inductors_results_stay_and_those_computed_from_them_are_recomputed():
-    compiled, x = torch.compile(lambda t: t.sin() * 2, backend="inductor"), torch.randn(64, 64)
-    want = compiled(x.cos()).exp()
-    with dtr.budget(None, device="cpu") as run:
-        source = x.cos()
-        assert dtr.evict(source)
-        inner = compiled(source)
-        assert run.stats.recomputed_ops == 1
-        outer = inner.exp()
-        assert not dtr.evict(inner)
-        assert dtr.evict(outer)
-        assert_same_bits(outer, want)
-    assert run.stats.recomputed_ops == 2
 
 
 def test_first_compiled_inside_a_budget():
@@ -86,10 +67,6 @@ def test_compiled_code_reads_evicted_inputs_and_writes_what_they_came_from(backe
         return [*before, plain, tracked]
 
     expected = program()
-    if torch.__version__ < "2.13":  # The write cannot be seen in time; see docs/limits.md.
-        with pytest.raises(RuntimeError, match="changed or freed"), evict_everything(device="cpu"):
-            all(map(torch.equal, program(), expected))
-        return
     with evict_everything(device="cpu") as run:
         assert_same_bits(program(), expected)
     assert run.stats.recomputed_ops > 0

@@ -1,5 +1,7 @@
 #include "engine/policies/online.h"
 
+#include <algorithm>
+
 namespace dtr::engine {
 namespace {
 
@@ -10,9 +12,13 @@ constexpr int kMaxWalk = 256;
 // Dividing the square by the staleness ranks as dividing by the staleness's root does.
 double square(double x) { return x * x; }
 
+// A value that keeps coming back will be wanted yet again, as is a large tensor of which each step
+// of a scan reads a slice. So from its third replay on, evicting it counts as ever dearer.
+double reluctance(const Value& value) { return square(std::max(value.producer->replays - 1, 1)); }
+
 }  // namespace
 
-double OnlinePolicy::bound(const Value& value) { return square(cost_per_byte(value, 0)); }
+double OnlinePolicy::bound(const Value& value) { return square(reluctance(value) * cost_per_byte(value, 0)); }
 
 double OnlinePolicy::weight(const Value& value) {
   Nanos own_cost = 0;
@@ -34,7 +40,7 @@ double OnlinePolicy::weight(const Value& value) {
   }
   const double share =
       kLeastShare + static_cast<double>(returning) / static_cast<double>(engine().resident_bytes());
-  return square(cost_per_byte(
+  return square(reluctance(value) * cost_per_byte(
       value, static_cast<double>(own_cost) + share * static_cast<double>(shared_cost)));
 }
 
