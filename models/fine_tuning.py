@@ -28,7 +28,11 @@ def qlora(config: Any, device: torch.device) -> Any:
         with device:
             transformers.LlamaForCausalLM(config).to(dtype).save_pretrained(folder)  # type: ignore[arg-type]
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, quantization_config=quantization, device_map={"": device}, dtype=dtype
+            folder,
+            quantization_config=quantization,
+            device_map={"": device},
+            dtype=dtype,
+            use_kernels=False,
         )
     adapters = peft.LoraConfig(
         r=8, lora_dropout=0.05, target_modules="all-linear", init_lora_weights=False

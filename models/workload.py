@@ -89,13 +89,16 @@ class Workload:
         `wrap` is applied to each block's forward method, inside its checkpoint.
         """
         blocks = self.blocks[:count]
+        own = [vars(block).get("forward") for block in blocks]  # Such as a compiled one.
         for block in blocks:
             vars(block)["forward"] = partial(_run_checkpointed, wrap(block.forward), options)
         try:
             yield
         finally:
-            for block in blocks:
+            for block, forward in zip(blocks, own, strict=True):
                 del vars(block)["forward"]
+                if forward is not None:
+                    vars(block)["forward"] = forward
 
     def _to_device(self, part: Any) -> Any:
         if not isinstance(part, Tensor):

@@ -87,6 +87,7 @@ void bind_foreign_kernels(py::module_& module) {
   module.def("is_aligned", &internal::is_aligned);
   module.def("storage_number", &internal::storage_number);
   module.def("storage_bytes", &internal::storage_bytes);
+  module.def("after_unseen_write", &internal::after_unseen_write);
   module.def("borrow", &internal::borrow);
   module.def("with_own_memory", &internal::with_own_memory);
 }

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.card import stand_in
-from benchmarks.gpu_check import cost, full_card, host_time, largest_batch
+from benchmarks.gpu_check import cost, full_card, host_time, kernels, largest_batch
 from benchmarks.report import Report, modelled
 
 NATIVE, EXPANDABLE = "expandable_segments:False", "expandable_segments:True"
@@ -50,7 +50,9 @@ def parts(device: str) -> list[Part]:
     ]
     bits = Part("bits", "llama in bf16", full_card.llama_bits)
     host = Part("host time", "limit far off", partial(host_time.measure, device))
-    return [native[0], bits, costs[0], host, *native[1:], *expandable, costs[1], *batches]
+    foreign = [Part("kernels", kind, partial(kernels.measure, kind)) for kind in kernels.LIBRARIES]
+    first = [native[0], bits, costs[0], host]
+    return [*first, *foreign, *native[1:], *expandable, costs[1], *batches]
 
 
 def main() -> None:

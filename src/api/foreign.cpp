@@ -8,6 +8,8 @@
 #include "overloads/arguments.h"
 #include "overloads/foreign.h"
 #include "runtime/interception.h"
+#include "runtime/runtime.h"
+#include "runtime/writes.h"
 
 namespace dtr::internal {
 namespace {
@@ -100,6 +102,13 @@ std::uintptr_t storage_number(const at::Tensor& tensor) {
 }
 
 std::size_t storage_bytes(const at::Tensor& tensor) { return dense_storage_of(tensor).nbytes(); }
+
+void after_unseen_write(const at::Tensor& tensor) {
+  c10::StorageImpl& storage = dense_storage_of(tensor);
+  const locking::Lock lock;
+  for (runtime::Runtime* runtime : runtime::Runtime::all()) runtime->held().note_lost(&storage);
+  runtime::before_outside_write(storage);
+}
 
 at::Tensor borrow(const at::Tensor& tensor) {
   const c10::StorageImpl& storage = dense_storage_of(tensor);

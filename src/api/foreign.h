@@ -45,7 +45,10 @@ DTR_API bool is_aligned(const at::Tensor& tensor, std::size_t bytes);
 DTR_API std::uintptr_t storage_number(const at::Tensor& tensor);
 DTR_API std::size_t storage_bytes(const at::Tensor& tensor);
 
-// These two are for a running body.
+// The rest is for a running body.
+// It has written a tensor that it was to read. Its call is then not recorded. A checkpoint tensor's
+// old contents can still be recomputed; a replay that needs a plain one's will fail.
+DTR_API void after_unseen_write(const at::Tensor& tensor);
 // The same memory without a hold on it, for code that keeps its arguments after it has returned.
 DTR_API at::Tensor borrow(const at::Tensor& tensor);
 // The tensor, or a copy if its memory is NumPy's, which eviction could not free.

@@ -102,6 +102,7 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   std::thread::id reader = std::this_thread::get_id();
   bool findable = false;
   bool watched = false;
+  bool is_lost = false;
   Bytes abandoned_bytes = 0;
 
   c10::DataPtr copy;
@@ -117,7 +118,7 @@ HeldInputs::Held& HeldInputs::held(const engine::Value& value) {
 bool HeldInputs::is_intact(const Held& input) const {
   if (!input.storage) return true;
   const auto bytes = static_cast<Bytes>(input.storage.nbytes());
-  if (bytes < input.bytes) return false;
+  if (input.is_lost || bytes < input.bytes) return false;
   if (input.file && has_been_rewritten(*input.storage.unsafeGetStorageImpl(), *input.file))
     return false;
   const bool same_version =
@@ -184,6 +185,10 @@ void HeldInputs::note_writer(const engine::Value& value) {
   const Held& input = held(value);
   if (input.reader != std::this_thread::get_id())
     raced_.insert(*input.storage.unsafeGetStorageImpl());
+}
+
+void HeldInputs::note_lost(const c10::StorageImpl* storage) {
+  if (const engine::Value* value = find(storage)) held(*value).is_lost = true;
 }
 
 void HeldInputs::look_at(std::size_t index) {

@@ -46,6 +46,8 @@ class HeldInputs {
   void copy(engine::Value& value, ByteRange range);
   // This thread is about to write the value's storage.
   void note_writer(const engine::Value& value);
+  // The storage has been written already, so that a value which holds it in place is useless.
+  void note_lost(const c10::StorageImpl* storage);
 
   // The value's bytes, for a replay of `reader`. Throws if they are no longer the recorded ones.
   c10::Storage view(const engine::Value& value, std::string_view reader);

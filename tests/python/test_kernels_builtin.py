@@ -37,7 +37,9 @@ def test_a_factory_is_recomputed_within_a_forward_pass_only(name):
 
 def adjacency(layout):
     edges = torch.randint(ROWS, (2, 4 * ROWS))
-    matrix = torch.sparse_coo_tensor(edges, torch.rand(4 * ROWS), (ROWS, ROWS), check_invariants=True)
+    matrix = torch.sparse_coo_tensor(
+        edges, torch.rand(4 * ROWS), (ROWS, ROWS), check_invariants=True
+    )
     return matrix if layout == "uncoalesced" else matrix.coalesce().to_sparse(layout=layout)
 
 
@@ -73,7 +75,7 @@ def test_a_sparse_matrix_may_change_after_a_product(layout):
         matrix = adjacency(layout)
         product = torch.sparse.mm(matrix, batch().sin())
         matrix.mul_(2)
-        matrix.values()[5] = 7
+        (matrix._values() if matrix.is_sparse else matrix.values())[5] = 7
         return product + 1
 
     assert_replays_exactly(program)

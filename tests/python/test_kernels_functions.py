@@ -110,7 +110,7 @@ def test_a_saved_output_that_is_changed_through_its_view_is_still_refused():
     with budget(None):
         y = LAYERS["Exponential"](batch().requires_grad_())
         y.detach().add_(1)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        with pytest.raises(RuntimeError, match="modified inplace"):
             y.sum().backward()
 
 
@@ -146,12 +146,17 @@ def test_an_unannounced_write_is_made_safe_or_named():
 
     def program():
         x = batch().sin()
-        earlier = x + 1
-        return earlier, make().apply(x), x
+        earlier, plain = x + 1, batch()
+        return earlier, make().apply(x), x, make().apply(plain), plain
 
     assert_replays_exactly(program)
-    with budget(None), pytest.raises(RuntimeError, match=r"Sneaky .*mark_dirty"):
-        make().apply(batch())
+    with budget(None):
+        x = torch.zeros(4096)
+        x[7] = 1  # Where no sample of its bytes would show the change.
+        assert dtr.evict(earlier := x + 1)
+        make().apply(x)
+        with pytest.raises(RuntimeError, match="changed or freed"):
+            earlier.sum()
 
 
 def test_an_argument_that_may_change_keeps_the_result_resident():

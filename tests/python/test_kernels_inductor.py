@@ -92,6 +92,7 @@ def test_a_kernel_whose_threads_race_stays_resident():
     scatter = torch.compile(lambda x, index: torch.zeros(64, 256).index_add(0, index, x))
     x, index = torch.ones(4096, 256), torch.randint(64, (4096,))
     with config.patch({"cpp.threads": 2}), budget(None):
+        scatter(x, index)  # Compiling takes the addresses of the first inputs.
         source = x * 2
         result = scatter(source, index)
         assert not dtr.evict(result)

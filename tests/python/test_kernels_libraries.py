@@ -71,10 +71,19 @@ def test_llama_with_ligers_kernels(monkeypatch):
     monkeypatch.setattr(interpreter, "_implicit_cvt", convert_floats_too)
     monkeypatch.setattr(rms_norm, "rsqrt", rsqrt)
     config = transformers.LlamaConfig(
-        **{**SMALL, "hidden_size": 16}, intermediate_size=256, num_attention_heads=1
+        **{**SMALL, "hidden_size": 16, "num_hidden_layers": 4},
+        intermediate_size=256,
+        num_attention_heads=1,
     )
+
+    def make_model():
+        model = transformers.LlamaForCausalLM(config)
+        for layer in model.model.layers:  # Their gradients would outweigh so few tokens.
+            layer.mlp.requires_grad_(False)
+        return model
+
     with fine_tuning.ligers_kernels(fused_loss=False):
-        assert_reaches_checkpoints_peak(lambda: transformers.LlamaForCausalLM(config), (1, 8))
+        assert_reaches_checkpoints_peak(make_model, (1, 8))
 
 
 @pytest.mark.parametrize("name", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])

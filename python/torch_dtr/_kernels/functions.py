@@ -167,11 +167,13 @@ class _Call:
         results, self._outcome = self._run(arguments, leaves)
         for position, version in _versions_of(leaves).items():
             if version != versions[position] and position not in self._written:
-                self._note_undeclared_write(leaves[position])
+                self._function.works_in_place = True  # So that later calls announce it.
+                _C.after_unseen_write(leaves[position])
         if not all(isinstance(p, _Derived) or _is_constant(p) for p in self._outcome[0]):
             # Such an object may hold an address, as a NumPy array does.
             for position in versions:
                 _C.before_reallocation(leaves[position].untyped_storage())
+                _C.note_exposed(leaves[position])
             self._outcome = (*self._outcome, results)  # A second holder keeps them plain.
         return results
 
@@ -205,16 +207,6 @@ class _Call:
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
             yield
-
-    def _note_undeclared_write(self, tensor: torch.Tensor) -> None:
-        self._function.works_in_place = True
-        # A checkpoint tensor's old contents can still be recomputed, but a plain one's are lost.
-        if not _C.is_checkpoint(tensor):
-            raise RuntimeError(
-                f"torch_dtr: {self._function.name} was passed to allow_replay, but writes an "
-                "argument unannounced. Call ctx.mark_dirty in its forward, and run the step again."
-            )
-        _C.before_reallocation(tensor.untyped_storage())
 
 
 def _versions_of(leaves: Sequence[Any]) -> dict[int, int]:

@@ -1,0 +1,53 @@
+"""Triton's real launch path, for Inductor's kernels and a library's."""
+
+import pytest
+import torch
+from cuda_stand_in import trace
+from torch._inductor import config
+
+import torch_dtr as dtr
+from benchmarks.gpu_check import kernels
+from benchmarks.report import Report
+
+
+def triton_launches(lines):
+    return [line for line in lines if line.startswith("triton_")]
+
+
+@pytest.mark.parametrize("compile_threads", [1, 2])
+def test_a_replay_launches_inductors_kernels_as_they_were_launched(compile_threads):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: (x.sin() * compile_threads).softmax(0).cos())
+    x = torch.empty(512, 1024, device="cuda")
+    with config.patch(compile_threads=compile_threads), dtr.budget("8GiB", min_bytes=0):
+        compiled(x)
+        source = x + 1
+        assert dtr.evict(source)
+        with trace() as first:
+            y = compiled(source)
+        assert dtr.evict(source) and dtr.evict(y)
+        with trace() as replay:
+            y.sum()
+    assert triton_launches(replay) == triton_launches(first) != []
+
+
+def test_a_misaligned_input_is_still_copied():
+    torch.compiler.reset()
+    compiled, x = torch.compile(torch.sin), torch.empty(4097, device="cuda")
+    with dtr.budget("8GiB"):
+        compiled(x[:-1])
+        with trace() as aligned:
+            compiled((x + 1)[:-1])
+        with trace() as misaligned:
+            compiled((x + 1)[1:])
+    assert len(misaligned) == len(aligned) + 1
+
+
+@pytest.mark.parametrize("kind", ["liger", "qlora"])
+def test_a_llama_reaches_checkpoints_peak(kind, monkeypatch):
+    for library in kernels.LIBRARIES[kind]:
+        pytest.importorskip(library)
+    monkeypatch.setattr(kernels.CardTraining, "rounds", 1)
+    kernels.measure(kind, report := Report())
+    plain, checkpoint, ours = (row["allocated_peak_bytes"] for row in report.rows)
+    assert ours <= checkpoint < plain / 2
