@@ -144,6 +144,8 @@ void bind_tensors(py::module_& module) {
   module.def("evict_all", &dtr::evict_all);
   module.def("allow_replay", &dtr::allow_replay);
   module.def("before_reallocation", &dtr::internal::before_reallocation);
+  module.attr("CAN_WATCH_WRITES") = dtr::internal::can_watch_writes();
+  module.def("before_version_moves", &dtr::internal::before_version_moves);
   module.def("after_sharing", &dtr::internal::after_sharing);
   module.def("note_exposed", &dtr::internal::note_exposed);
   module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);

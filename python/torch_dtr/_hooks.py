@@ -5,6 +5,7 @@ docs/design.md lists them, with those of the library.
 
 import atexit
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,8 @@ _EXIT_PAUSE_SECONDS = 0.02
 def install() -> None:
     _wrap_silent_writers()
     _kernels.install()
+    if not _C.CAN_WATCH_WRITES:
+        _announce_compiled_writes()
     register_optimizer_step_pre_hook(_before_update)
     register_optimizer_step_post_hook(_after_update)
     atexit.register(_let_autograd_finish)
@@ -52,6 +55,27 @@ def _wrap_silent_writers() -> None:
     torch.UntypedStorage.share_memory_ = share_announced  # type: ignore[method-assign]
     torch.Tensor.__dlpack__ = _announce_export(torch.Tensor.__dlpack__)  # type: ignore[method-assign]
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _announce_export(torch.utils.dlpack.to_dlpack)
+
+
+def _announce_compiled_writes() -> None:
+    """A compiled graph moves the versions of its inputs before it writes them.
+
+    Where versions are how we detect unseen writes, that would look like one.
+    """
+    increment = torch.autograd.graph.increment_version
+
+    @functools.wraps(increment)
+    def increment_announced(tensor: Any) -> None:
+        # Other callers may have written already.
+        if _C.is_intercepting() and "_aot_autograd" in sys._getframe(1).f_globals.get(
+            "__name__", ""
+        ):
+            tensor = list(tensor)
+            for written in tensor:
+                _C.before_version_moves(written)
+        increment(tensor)
+
+    torch.autograd.graph.increment_version = increment_announced
 
 
 def _announce_export(export: Callable[..., Any]) -> Any:

@@ -5,8 +5,10 @@
 
 #include "checkpoint_tensor/exposure.h"
 #include "checkpoint_tensor/kernel_scope.h"
+#include "checkpoint_tensor/write_watch.h"
 #include "hooks/operators.h"
 #include "overloads/call.h"
+#include "overloads/view.h"
 #include "runtime/autograd_clock.h"
 #include "runtime/writes.h"
 
@@ -51,6 +53,12 @@ std::uint64_t current_task() {
 
 void before_reallocation(const c10::Storage& storage) {
   if (Runtime::any_active()) runtime::before_outside_write(*storage.unsafeGetStorageImpl());
+}
+
+bool can_watch_writes() { return checkpoint_tensor::kCanWatchWrites; }
+
+void before_version_moves(const at::Tensor& tensor) {
+  overloads::before_version_moves(*tensor.unsafeGetTensorImpl());
 }
 
 void after_sharing(const c10::Storage& storage) {

@@ -33,7 +33,10 @@ DTR_API void set_interpreter_hooks(const InterpreterHooks& hooks);
 DTR_API void validate(const Options& options);
 // To be called before a storage is resized or moved, which PyTorch does without any operator.
 DTR_API void before_reallocation(const c10::Storage& storage);
-// To be called after it has moved to shared memory, so that it goes on counting.
+// False before torch 2.13. Then the second is to be called when a version moves ahead of a write.
+DTR_API bool can_watch_writes();
+DTR_API void before_version_moves(const at::Tensor& tensor);
+// To be called after a storage has moved to shared memory, so that it goes on counting.
 DTR_API void after_sharing(const c10::Storage& storage);
 // To be called when a tensor's memory is exported through DLPack.
 DTR_API void note_exposed(const at::Tensor& tensor);

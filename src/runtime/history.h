@@ -6,7 +6,7 @@
 //
 // So history is let go, by keeping the live values that depend on it, where it takes more than
 // evicting them could free. That is judged for each connected piece of history, and for each input
-// that is no smaller than what was computed from it, such as noise from torch.randn. Bookkeeping
+// that is no smaller than what was computed from it, such as noise from NumPy. Bookkeeping
 // counts too, or a state that is carried for ever would keep every step.
 #pragma once
 

@@ -27,6 +27,7 @@ def test_a_kernel_is_one_operator_that_reads_evicted_inputs():
     compiled, x = torch.compile(sine_and_more), torch.randn(64, 64)
     want = compiled(x.cos())
     with budget(None) as run:
+        compiled(x)  # Compiling takes the addresses of the first inputs.
         source = x.cos()
         assert dtr.evict(source)
         result = compiled(source)

@@ -52,6 +52,7 @@ def test_qlora_with_peft_and_bitsandbytes():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.skipif(triton.__version__ < "3.7", reason="its interpreter's loops fail on new NumPy")
 def test_llama_with_ligers_kernels(monkeypatch):
     rms_norm = pytest.importorskip("liger_kernel.ops.rms_norm")
     from triton.runtime import interpreter
