@@ -156,6 +156,8 @@ class Engine {
   using Agenda = std::vector<Replay>;  // The replays of one restore, with the next at the back.
   void run_policys_replays(std::span<Value* const> inputs, std::uint64_t signature);
   void lock_and_restore(std::span<Value* const> values);
+  void restore_missing(std::span<Value* const> values);
+  bool evict_waiting_input();
   void push_replay(Agenda& agenda, Operator& op);
   void schedule_ancestors(Agenda& agenda, std::size_t first);
   void run_replays(std::list<Agenda>::iterator agenda);
@@ -182,6 +184,9 @@ class Engine {
   std::vector<std::uint32_t> free_slots_;
   std::vector<Value*> changed_;  // Scratch for update_wanted.
   std::list<Agenda> agendas_;
+  std::list<std::span<Value* const>> waiting_inputs_;  // Of the calls that are restoring some.
+  static constexpr int kMostYields = 16;               // See Note [Replay order].
+  int yields_left_ = 0;
   std::size_t scheduled_replays_ = 0;  // On all agendas.
   std::uint64_t changes_ = 0;          // Counts events and changes of policy.
   bool pending_exposed_ = false;       // Whether pending values are evictable too.

@@ -5,7 +5,8 @@
 // intermediate goes after its last reader. That takes the memory of a forward pass that saves
 // nothing. Until a replay's turn comes its inputs are only pending: they are evicted when nothing
 // else is left. A replay that finds an input gone locks all of them and schedules the ancestors
-// again, so every restore ends.
+// again, so every restore ends. As the very last resort, a few times for each restore, an input
+// that is locked only by calls and replays which still wait for another input yields its memory.
 //
 // Note [Replays in flight]
 // A driver lets go of its lock while a replayed kernel runs, so other threads may use the engine,
@@ -42,18 +43,26 @@ void Engine::lock_and_restore(std::span<Value* const> values) {
   }
   if (complete) return;
 
+  if (agendas_.empty()) yields_left_ = kMostYields;
+  const auto waiting = waiting_inputs_.insert(waiting_inputs_.end(), values);
+  try {
+    while (!std::ranges::all_of(values, &Value::resident)) restore_missing(values);
+  } catch (...) {
+    waiting_inputs_.erase(waiting);
+    abandon_call(values);
+    throw;
+  }
+  waiting_inputs_.erase(waiting);
+}
+
+void Engine::restore_missing(std::span<Value* const> values) {
   const auto agenda = agendas_.emplace(agendas_.end());
   new_visit();
   for (Value* value : values) {
     if (!value->resident) push_replay(*agenda, *value->producer);
   }
   schedule_ancestors(*agenda, 0);
-  try {
-    run_replays(agenda);
-  } catch (...) {
-    abandon_call(values);
-    throw;
-  }
+  run_replays(agenda);
 }
 
 // The inputs are not locked yet, as a plan may evict them. But they must not vanish.

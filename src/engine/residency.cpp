@@ -1,4 +1,5 @@
 // The part of Engine that decides which values hold memory.
+#include <algorithm>
 #include <chrono>
 
 #include "engine/contract.h"
@@ -17,7 +18,7 @@ bool Engine::make_room(Bytes bytes) {
 bool Engine::evict_one() {
   while (true) {
     if (pool_.empty()) expose_pending();
-    if (pool_.empty()) return false;
+    if (pool_.empty()) return evict_waiting_input();
     const auto start = std::chrono::steady_clock::now();
     Value& victim = policy_->choose_victim();
     DTR_REQUIRE(victim.pool_index != Value::kNowhere);
@@ -25,6 +26,43 @@ bool Engine::evict_one() {
         std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
     if (try_evict(victim)) return true;
   }
+}
+
+// The waiter that will run last yields first, and of its inputs the cheapest for its size. That is
+// often a buffer which has yet to be filled.
+bool Engine::evict_waiting_input() {
+  if (yields_left_ == 0) return false;
+  std::vector<std::pair<Value*, int>> locks;  // Each with its waiter's number.
+  int waiters = 0;
+  for (const auto inputs : waiting_inputs_) {
+    for (Value* value : inputs) locks.emplace_back(value, waiters);
+    ++waiters;
+  }
+  for (const Agenda& agenda : agendas_) {
+    for (const Replay& replay : agenda) {
+      if (!replay.locked || &replay == &agenda.back()) continue;  // The last one is running.
+      for (const Operator::Input& input : replay.op->inputs)
+        locks.emplace_back(input.value, waiters);
+      ++waiters;
+    }
+  }
+  Value* victim = nullptr;
+  std::pair<int, double> victims_rank;
+  for (const auto& [value, waiter] : locks) {
+    if (!value->resident || value->pinned || value->producer == nullptr || value->bytes == 0)
+      continue;
+    const std::pair rank(
+        waiter, static_cast<double>(value->producer->cost) / static_cast<double>(value->bytes));
+    if (victim != nullptr && rank >= victims_rank) continue;
+    const bool only_waits =
+        std::ranges::count(locks, value, &std::pair<Value*, int>::first) == value->locks;
+    if (!only_waits || (value->live && !backend_.may_evict(*value))) continue;
+    victim = value;
+    victims_rank = rank;
+  }
+  if (victim == nullptr) return false;
+  --yields_left_;
+  return try_evict(*victim);
 }
 
 bool Engine::evict_for_its_place(Value& value) {

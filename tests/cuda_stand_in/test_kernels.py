@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from cuda_stand_in import trace
 from torch._inductor import config
 
@@ -29,6 +31,27 @@ def test_a_replay_launches_inductors_kernels_as_they_were_launched(compile_threa
         with trace() as replay:
             y.sum()
     assert triton_launches(replay) == triton_launches(first) != []
+
+
+@triton.jit
+def put(target, values):
+    tl.store(target + tl.arange(0, 2048), values)
+
+
+@triton.jit
+def copy_through_a_helper(x, y):
+    put(y, tl.load(x + tl.arange(0, 2048)))
+
+
+def test_a_users_kernel_inside_a_compiled_graph():
+    @torch.compile
+    def copy(x):
+        y = torch.empty_like(x)
+        copy_through_a_helper[(1,)](x.sin(), y)
+        return y
+
+    with config.patch(compile_threads=1), dtr.budget("8GiB"):
+        assert dtr.evict(copy(torch.empty(2048, device="cuda")))
 
 
 def test_a_misaligned_input_is_still_copied():

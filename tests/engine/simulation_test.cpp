@@ -34,6 +34,18 @@ TEST_CASE("an untracked peak below the last level needs no room") {
   CHECK(simulate(builder.trace, {.limit = 100}).status == Status::kOk);
 }
 
+TEST_CASE("an input that is ready yields its memory to the replay of another") {
+  TraceBuilder builder;
+  const ValueId costly = builder.call({}, 10, 1);
+  builder.trace.back().call.allocations = {25};
+  const ValueId blank = builder.call({}, 10, 1);
+  builder.add(Kind::kEvict, costly);
+  builder.call({costly, blank}, 0, 1);
+  const SimulationResult result = simulate(builder.trace, {.limit = 25});
+  CHECK(result.status == Status::kOk);
+  CHECK(result.recomputed_ops == 2);
+}
+
 TEST_CASE("a simulated replay needs its scratch too") {
   TraceBuilder builder;
   const ValueId value = builder.call({}, 10, 1);

@@ -131,6 +131,41 @@ def test_an_array_that_is_kept_keeps_its_memory():
         KeepsArray.apply(x.sin().cos()).exp().sum().backward()
         return x.grad
 
+    with pytest.warns(UserWarning, match="KeepsArray: the ndarray"):
+        assert_replays_exactly(program)
+
+
+def test_a_replay_sees_the_arguments_and_ctx_that_the_first_run_saw():
+    @allowed
+    class Base(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, shape, settings):
+            ctx.shape, ctx.settings, ctx.metadata["seen"] = x.shape, settings, True
+            factor = ctx.factor * weight.factor * isinstance(weight, torch.nn.Parameter)
+            y = x * weight * (factor * shape.numel())
+            y.label = "scaled"
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.shape.numel() * ctx.settings["late"], None, None, None
+
+    class Child(Base):
+        @staticmethod
+        def forward(ctx, *args):
+            ctx.factor = 3
+            return Base.forward(ctx, *args)
+
+    def program():
+        x, weight, settings = batch().requires_grad_(), torch.nn.Parameter(batch()), {"late": 1}
+        weight.factor = 2
+        y = Child.apply(x.sin(), weight, x.shape, settings)
+        assert y.label == "scaled"
+        assert dtr.is_evicted(y) == dtr.is_evicted(x + 1)
+        settings["late"] = 5
+        y.square().sum().backward()
+        return y, x.grad
+
     assert_replays_exactly(program)
 
 

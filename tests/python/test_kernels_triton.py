@@ -117,7 +117,9 @@ def test_a_replay_uses_the_settings_that_the_tuner_chose():
 def test_a_kernel_that_follows_addresses_stays_right_with_one_warning(monkeypatch):
     @triton.jit
     def copy_from(address, y, BLOCK: tl.constexpr):  # noqa: N803
-        source = tl.load(address).to(tl.pointer_type(tl.float32))
+        source = y
+        if tl.program_id(0) == 0:
+            source = tl.load(address).to(tl.pointer_type(tl.float32))
         tl.store(y + tl.arange(0, BLOCK), tl.load(source + tl.arange(0, BLOCK)))
 
     monkeypatch.setattr(fallback, "_given", set())
@@ -139,6 +141,12 @@ def swaps_in_a_loop(a, b, c, n):
     for i in range(n):
         tl.store(first + i, tl.load(c))
         first, second = second, first
+
+
+@triton.jit
+def assigns_a_tuple(a, b, c, n):
+    source, target = a + 1, b + 1
+    tl.store(target, tl.load(source))
 
 
 @triton.jit
@@ -182,6 +190,7 @@ def reads_a_clock(a, b, c, n):
     ("kernel", "written", "is_reproducible"),
     [
         (swaps_in_a_loop, "ab", True),
+        (assigns_a_tuple, "b", True),
         (scatters, "a", False),
         (gathers_with_the_type_of_another, "a", True),
         (moves_a_block, "b", True),

@@ -43,20 +43,21 @@ def _add_second_form(graph: Any) -> None:
         if graph.current_callable is None or isinstance(graph.current_callable, _Forms):
             return
         forms = graph.current_callable = _Forms(graph.current_callable)
-        forms.replayable = _rebuild(forms.original, graph.source_code)
+        is_backward = bool(graph.fx_kwargs.get("is_backward"))
+        forms.replayable = _rebuild(forms.original, graph.source_code, is_backward)
     except Exception as error:
         warn_once("the results of a compiled graph", error)
 
 
-def _rebuild(call: Any, source: str) -> BoxedCall:
+def _rebuild(call: Any, source: str, is_backward: bool) -> BoxedCall:
     """Goes through the layers that Inductor puts around the generated function."""
     name = getattr(call, "__qualname__", type(call).__name__)
     if name in {"call", "Runner.call"}:
-        return rebuild_call(call, source)
+        return rebuild_call(call, source, is_backward)
     if name == "align_inputs_from_check_idxs.<locals>.run":
         layer = inspect.getclosurevars(call).nonlocals
         align = call.__globals__["align_inputs_from_check_idxs"]
-        inner = _rebuild(layer["model"], source)
+        inner = _rebuild(layer["model"], source, is_backward)
         checked, mutated = layer["inputs_to_check"], layer["mutated_input_idxs"]
 
         # Inductor's own check asks each input for its address.

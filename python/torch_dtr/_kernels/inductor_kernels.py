@@ -59,6 +59,7 @@ def find_kernels(module: ast.Module, namespace: dict[str, Any]) -> dict[str, Gen
     scope: dict[str, Any] = {}
     for statement in module.body:
         _note_in_scope(statement, scope)
+    for statement in module.body:
         match statement:
             case ast.Assign(
                 targets=[ast.Name(name)],

@@ -13,7 +13,7 @@ import torch
 from .._native import _C
 from .fallback import NotUnderstoodError, warn_once
 from .inductor_kernels import find_kernels
-from .inductor_reuse import RELEASE, Released, undo_reuse
+from .inductor_buffers import FETCH, RELEASE, Released, fetch, rewrite_buffers
 
 #: In bytes. Inductor's kernels take it for granted of their inputs.
 ALIGNMENT = 16
@@ -21,7 +21,7 @@ ALIGNMENT = 16
 _HARMLESS_HELPERS = ("assert_size_stride", "empty_strided_cpu_pinned")
 
 
-def rebuild_call(call: Any, source: str) -> Callable[[list[Any]], Any]:
+def rebuild_call(call: Any, source: str, is_backward: bool) -> Callable[[list[Any]], Any]:
     namespace = dict(call.__globals__)
     partitions = getattr(getattr(call, "__self__", None), "partitions", ())
     if any(getattr(part, "__globals__", None) is not call.__globals__ for part in partitions):
@@ -30,7 +30,7 @@ def rebuild_call(call: Any, source: str) -> Callable[[list[Any]], Any]:
     module = ast.parse(source)
     kernels = find_kernels(module, namespace)
     host_code = ast.Module([s for s in module.body if _is_host_code(s)], type_ignores=[])
-    undo_reuse(host_code, source.splitlines(), kernels)
+    rewrite_buffers(host_code, source.splitlines(), kernels, is_backward)
 
     helpers = _make_helpers(namespace)
     _warn_of_other_helpers(host_code, namespace, helpers)
@@ -65,6 +65,7 @@ def _make_helpers(original: dict[str, Any]) -> dict[str, Any]:
         "assert_alignment": assert_alignment,
         "copy_if_misaligned": copy_if_misaligned,
         RELEASE: Released,
+        FETCH: fetch,
     }
 
 

@@ -28,8 +28,10 @@ Origins = frozenset[str]
 _NOTHING: Origins = frozenset()
 _LOADED = "<loaded>"
 _NULL = "<null>"  # A pointer that was given as None, and that live code never follows.
+_POINTER_TYPE = "<pointer type>"
+_FORGED = "<forged>"  # An integer that was cast to a pointer.
 
-_TYPE_ATTRIBUTES = {"dtype", "type", "shape", "numel", "block_shape"}
+_TYPE_ATTRIBUTES = {"dtype", "type", "element_ty", "shape", "numel", "block_shape"}
 _LOADS = {"load", "load_tensor_descriptor", "_experimental_descriptor_load"}
 _STORES = {"store", "store_tensor_descriptor", "_experimental_descriptor_store", "scatter"}
 _UNREPEATABLE = {"device_print", "print", "globaltimer", "smid"}
@@ -96,7 +98,7 @@ class _Findings:
 
     def _follow(self, address: Origins) -> Origins:
         pointers = self.pointers_in(address)
-        if not pointers and _NULL not in address:
+        if _FORGED in address or (not pointers and _NULL not in address):
             raise NotUnderstoodError("it uses an address that is not one of its tensors'")
         return pointers
 
@@ -165,7 +167,20 @@ class _Reader:
                 return
 
     def _assign(self, targets: list[ast.expr], value: ast.expr, is_certain: bool) -> None:
-        origins, constant = self._origins_of(value), evaluate(value, self._known)
+        match targets, value:
+            case [ast.Tuple(names)], ast.Tuple(values) if len(names) == len(values):
+                pairs = [
+                    ([name], self._origins_of(v), UNKNOWN)
+                    for name, v in zip(names, values, strict=True)
+                ]
+            case _:
+                pairs = [(targets, self._origins_of(value), evaluate(value, self._known))]
+        for pair in pairs:
+            self._bind(*pair, is_certain)
+
+    def _bind(
+        self, targets: list[ast.expr], origins: Origins, constant: Any, is_certain: bool
+    ) -> None:
         for target in targets:
             replaces = is_certain and isinstance(target, ast.Name)
             for name in (n.id for n in ast.walk(target) if isinstance(n, ast.Name)):
@@ -180,8 +195,9 @@ class _Reader:
             case ast.Name(name):
                 return self._origins.get(name, _NOTHING)
             case ast.Attribute(value, attribute) if attribute in _TYPE_ATTRIBUTES:
-                self._origins_of(value)
-                return _NOTHING
+                is_pointer = self._findings.pointers_in(self._origins_of(value))
+                is_type = is_pointer and attribute in {"dtype", "type"}
+                return frozenset([_POINTER_TYPE]) if is_type else _NOTHING
             case ast.Call():
                 return self._read_call(node)
             case ast.NamedExpr(target, value):
@@ -221,6 +237,11 @@ class _Reader:
             is_plain = name == "store" and not (is_method and len(positional) == 2)
             self._findings.store(address if is_plain else _union([address, *positional[:-1]]))
             return _NOTHING
+        if name == "pointer_type":
+            return frozenset([_POINTER_TYPE])
+        if name in {"to", "cast"} and _POINTER_TYPE in everything:
+            is_pointer = self._findings.pointers_in(everything) or _NULL in everything
+            return everything - {_POINTER_TYPE} if is_pointer else frozenset([_FORGED])
         if name == "inline_asm_elementwise":
             self._check_assembly(call, everything)
         if name in _UNREPEATABLE:

@@ -1,4 +1,6 @@
-"""Undoes Inductor's reuse of dead buffers, which would chain unrelated values to one another.
+"""Rewrites when generated code makes and frees its buffers.
+
+Inductor's reuse of dead buffers would chain unrelated values to one another, so it is undone:
 
     kernel_1(buf0, buf1)                       kernel_1(buf0, buf1)
     kernel_2(buf1, buf2)              ->       buf0 = release(buf0)
@@ -8,18 +10,24 @@
                                                kernel_3(buf2, buf3)
 
 A kernel that works in place gets its buffer by the same kind of line. That one must stay.
+
+In a backward pass a new buffer cannot be evicted. So there a kernel's inputs are fetched before its
+buffers are made, which leaves more room for recomputing them.
 """
 
 import ast
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
 
 import torch
 
 from .._native import _C
 from .inductor_kernels import GeneratedKernel
+from .untraced import untraced
 
-RELEASE = "_torch_dtr_release"
+RELEASE, FETCH = "_torch_dtr_release", "_torch_dtr_fetch"
+_PREPARATIONS = ("empty_strided", "assert_", "get_raw_stream")
 
 Kernels = Mapping[str, GeneratedKernel]
 
@@ -37,10 +45,24 @@ class Released:
         return _C.reinterpret(whole, *self._layout)
 
 
-def undo_reuse(tree: ast.AST, lines: list[str], kernels: Kernels) -> None:
+@cache
+def _fetching() -> _C.ForeignKernel:
+    return _C.ForeignKernel("inductor::fetch", 0)
+
+
+@untraced
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def fetch(*values: object) -> None:
+    _fetching().launch(_do_nothing, values, ())
+
+
+def rewrite_buffers(tree: ast.AST, lines: list[str], kernels: Kernels, is_backward: bool) -> None:
     for node in list(ast.walk(tree)):
         if isinstance(node, ast.FunctionDef | ast.With):
-            node.body = _Block(node.body, lines, kernels).rewrite()
+            node.body = _Block(node.body, lines, kernels).rewrite(is_backward)
 
 
 class _Block:
@@ -52,8 +74,9 @@ class _Block:
                 for name in _names_in(statement):
                     self._mentions[name].append(index)
 
-    def rewrite(self) -> list[ast.stmt]:
+    def rewrite(self, is_backward: bool) -> list[ast.stmt]:
         before: dict[int, list[str]] = defaultdict(list)
+        blanked = set()
         for index in range(len(self._statements)):
             old = self._reused_by(index)
             if (
@@ -65,6 +88,11 @@ class _Block:
             last_use = max(self._mentions[old][:-1], default=-1)
             before[last_use + 1].append(f"{old} = {RELEASE}({old})")
             before[index].append(f"{old} = {old}.make_blank()")
+            blanked.add(index)
+        for index in range(len(self._statements) if is_backward else 0):
+            start, inputs = self._find_inputs(index, blanked)
+            if start < index and inputs:
+                before[start].insert(0, f"{FETCH}({', '.join(sorted(inputs))})")
         rewritten: list[ast.stmt] = []
         for index, statement in enumerate(self._statements):
             for text in before[index]:
@@ -72,6 +100,34 @@ class _Block:
                 rewritten.append(ast.increment_lineno(added, statement.lineno - 1))
             rewritten.append(statement)
         return rewritten
+
+    def _find_inputs(self, index: int, blanked: set[int]) -> tuple[int, set[str]]:
+        """Where the preparations for a kernel begin, and the names that its inputs have there."""
+        match self._statements[index]:
+            case ast.Expr(ast.Call(callee, args, keywords)) if ast.unparse(callee).removesuffix(
+                ".run"
+            ) in self._kernels or any(keyword.arg == "out" for keyword in keywords):
+                inputs = set().union(*map(_names_in, [*args, *keywords]))
+            case _:
+                return index, set()
+        while index > 0 and self._is_preparation(index - 1):
+            index -= 1
+            statement = self._statements[index]
+            if isinstance(statement, ast.Assign) and inputs & _names_in(statement.targets[0]):
+                inputs -= _names_in(statement.targets[0])
+                if index not in blanked and (renaming := self._renaming(index)):
+                    inputs.add(renaming[1])
+        return index, inputs - {"reinterpret_tensor"}
+
+    def _is_preparation(self, index: int) -> bool:
+        match self._statements[index]:
+            case ast.Delete():
+                return True
+            case ast.Assign(value=ast.Call(ast.Name(name))) | ast.Expr(
+                ast.Call(ast.Name(name))
+            ) if name.startswith(_PREPARATIONS):
+                return True
+        return self._renaming(index) is not None
 
     def _renaming(self, index: int) -> tuple[str, str] | None:
         """The new and the old name, if the statement only gives a buffer another."""
