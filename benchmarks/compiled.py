@@ -1,5 +1,6 @@
 """A budget on a model that Inductor compiles whole, against the other ways to save memory there."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ def compiled(options: Namespace) -> Report:
         report.check(f"{name}: runs in 35% of the growth", row.get("note", "yes"), "yes", bool(low))
         report.check(f"{name}: same bits", str(row["same_bits"]), "True", row["same_bits"])
         report.at_most(f"{name}: unreached limit adds", row["unreached_adds_share"], 0.03, ".1%")
+        print(row, file=sys.stderr, flush=True)  # A model takes minutes.
         torch.compiler.reset()
     for peer, target in [("partitioner", 1), ("checkpoint", 0.6)]:
         mean = geometric_mean([row[f"ours_over_{peer}_ratio"] for row in report.rows])
@@ -63,12 +65,13 @@ def _compare(training: Training, backend: str, rounds: int) -> Row:
     def added(name: str) -> float:
         return runs[name].relative_to(runs["whole"]).get("time_ratio", float("inf")) - 1
 
+    lowest = min(limits, key=lambda name: (bool(runs[name].failure), limits[name]))
     steps = runs["checkpoint"].seconds
     checkpoint_adds = median_over_the_rest(checkpoint.seconds[-len(steps) :], steps)
     row = {
         "model": training.name,
         "growth_bytes": growth,
-        "same_bits": _gradients(training, whole) == _gradients(training, ours["low"]),
+        "same_bits": _gradients(training, whole) == _gradients(training, ours[lowest]),
         "unreached_adds_share": added("unreached"),
         "partitioner_growth_share": (peaks["partitioner"] - training.resting) / growth,
         "partitioner_adds_share": added("partitioner"),
