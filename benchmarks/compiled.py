@@ -53,39 +53,45 @@ def _compare(training: Training, backend: str, rounds: int) -> Row:
         training.run(method)
         peaks[name] = training.peak_bytes(method)
     growth = peaks["whole"] - training.resting
-    limits = {
-        "unreached": UNREACHED_LIMIT,
-        "low": training.resting + int(_LOW_SHARE * growth),
-        "at partitioner": peaks["partitioner"],
-        "at checkpoint": peaks["checkpoint"],
-    }
-    ours = {name: _both(budgeted(limit), whole) for name, limit in limits.items()}
-    runs = training.interleave(peers | ours, rounds)
+    low_limit = training.resting + int(_LOW_SHARE * growth)
 
-    def added(name: str) -> float:
+    def beside(limit: int, *names: str) -> dict[str, Samples]:
+        """One limit at a time, as a new limit starts the planning over."""
+        methods = {name: peers[name] for name in names}
+        return training.interleave(methods | {"ours": _both(budgeted(limit), whole)}, rounds)
+
+    def added(runs: dict[str, Samples], name: str = "ours") -> float:
         return runs[name].relative_to(runs["whole"]).get("time_ratio", float("inf")) - 1
 
-    lowest = min(limits, key=lambda name: (bool(runs[name].failure), limits[name]))
-    steps = runs["checkpoint"].seconds
+    unreached = beside(UNREACHED_LIMIT, "whole")
+    at_partitioner = beside(peaks["partitioner"], "whole", "partitioner")
+    at_checkpoint = beside(peaks["checkpoint"], "checkpoint")
+    low = beside(low_limit, "whole")
+
+    partitioner_adds = added(at_partitioner, "partitioner")
+    steps = at_checkpoint["checkpoint"].seconds
     checkpoint_adds = median_over_the_rest(checkpoint.seconds[-len(steps) :], steps)
+    we_add = _added_within_steps(at_checkpoint["ours"])
+    met_limit = peaks["partitioner"] if low["ours"].failure else low_limit
     row = {
         "model": training.name,
         "growth_bytes": growth,
-        "same_bits": _gradients(training, whole) == _gradients(training, ours[lowest]),
-        "unreached_adds_share": added("unreached"),
+        "same_bits": _has_same_bits(training, whole, _both(budgeted(met_limit), whole)),
+        "unreached_adds_share": added(unreached),
         "partitioner_growth_share": (peaks["partitioner"] - training.resting) / growth,
-        "partitioner_adds_share": added("partitioner"),
-        "we_add_there_share": added("at partitioner"),
-        # A peer whose added time is lost in the noise counts as adding a hundredth.
-        "ours_over_partitioner_ratio": added("at partitioner") / max(added("partitioner"), 0.01),
+        "partitioner_adds_share": partitioner_adds,
+        "we_add_there_share": added(at_partitioner),
+        # Added time that is lost in the noise counts as a hundredth.
+        "ours_over_partitioner_ratio": max(added(at_partitioner), 0.01)
+        / max(partitioner_adds, 0.01),
         "checkpoint_growth_share": (peaks["checkpoint"] - training.resting) / growth,
         "checkpoint_adds_share": checkpoint_adds,
-        "we_add_share": _added_within_steps(runs["at checkpoint"]),
-        "ours_over_checkpoint_ratio": _added_within_steps(runs["at checkpoint"]) / checkpoint_adds,
+        "we_add_share": we_add,
+        "ours_over_checkpoint_ratio": we_add / checkpoint_adds,
     }
-    if failure := runs["low"].failure:
+    if failure := low["ours"].failure:
         return row | {"note": failure}
-    return row | {"low_limit_time_ratio": added("low") + 1}
+    return row | {"low_limit_time_ratio": added(low) + 1}
 
 
 def _added_within_steps(run: Samples) -> float:
@@ -94,6 +100,13 @@ def _added_within_steps(run: Samples) -> float:
     return median_over_the_rest(
         [stats.recompute_seconds + stats.search_seconds for stats in run.stats], run.seconds
     )
+
+
+def _has_same_bits(training: Training, plain: Method, ours: Method) -> bool:
+    """Leaves out the gradients that differ between plain steps: Inductor sums some with atomics."""
+    *plain_steps, got = (_gradients(training, method) for method in [*[plain] * 3, ours])
+    steady = {i: bits[0] for i, bits in enumerate(zip(*plain_steps, strict=True)) if len({*bits}) == 1}
+    return bool(got and steady) and all(got[i] == bits for i, bits in steady.items())
 
 
 def _gradients(training: Training, method: Method) -> list[str]:
