@@ -41,6 +41,7 @@ endif()
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(src/engine)
+add_subdirectory(src/explanation)
 add_subdirectory(src/logger)
 add_subdirectory(src/simulator)
 if(DTR_WITH_TORCH)

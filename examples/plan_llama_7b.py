@@ -14,26 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import torch_dtr as dtr
 
 DTR = shutil.which("dtr", path=sysconfig.get_path("scripts")) or "dtr"
 GIB = 2**30
-
-
-def flash_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    """What a GPU runs. On meta, scaled_dot_product_attention would keep length x length scores."""
-    output, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
-        query, key, value, options["dropout"], is_causal=True, scale=options["scaling"]
-    )
-    return output.transpose(1, 2).contiguous(), None
-
-
-AttentionInterface.register("fused_on_meta", flash_attention)
 
 
 def llama_7b() -> LlamaConfig:
@@ -49,11 +35,8 @@ def llama_7b() -> LlamaConfig:
 def make_step(
     config: LlamaConfig, batch: int, length: int, device: str = "meta"
 ) -> Callable[[], None]:
-    attention = "fused_on_meta" if device == "meta" else "sdpa"
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation=attention
-        )
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         tokens = torch.zeros(batch, length, dtype=torch.long)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)  # The default on a GPU.
 

@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "api/internal.h"
+#include "explanation_bindings.h"
 #include "foreign_bindings.h"
 
 namespace {
@@ -17,7 +18,8 @@ struct PythonBudgetExceeded final : torch::PyTorchError {
   PyObject* python_type() override { return budget_exceeded_type; }
 };
 
-std::exception_ptr make_refusal(std::string message) {
+std::exception_ptr make_refusal(std::string message, dtr::Explanation explanation) {
+  keep_for_exception(message, std::move(explanation));
   return std::make_exception_ptr(PythonBudgetExceeded(std::move(message)));
 }
 
@@ -106,14 +108,17 @@ void bind_budgets(py::module_& module) {
       .def_readwrite("max_slowdown", &Options::max_slowdown)
       .def_readwrite("min_bytes", &Options::min_bytes)
       .def_readwrite("profile", &Options::profile)
-      .def_readwrite("replay_nondeterministic", &Options::replay_nondeterministic);
+      .def_readwrite("replay_nondeterministic", &Options::replay_nondeterministic)
+      .def_readwrite("log_steps", &Options::log_steps);
 
   py::class_<dtr::Budget, std::shared_ptr<dtr::Budget>>(module, "Budget")
       .def(py::init([](Text limit, const Options& options) {
         return std::make_shared<dtr::Budget>(to_limit(limit), options);
       }))
       .def("close", &dtr::Budget::close, without_gil)
-      .def("stats", &dtr::Budget::stats);
+      .def("stats", &dtr::Budget::stats)
+      .def("explain", &dtr::Budget::explain)
+      .def("device", &dtr::Budget::device);
 
   py::class_<dtr::Paused>(module, "Paused").def(py::init<>()).def("close", &dtr::Paused::close);
 
@@ -166,6 +171,7 @@ PYBIND11_MODULE(_C, module) {
   dtr::internal::set_interpreter_hooks(
       {make_refusal, block_without_gil, current_task, count_references});
   py::register_local_exception_translator(translate);
+  bind_explanations(module);
   bind_budgets(module);
   bind_tensors(module);
   bind_foreign_kernels(module);

@@ -13,7 +13,8 @@ target_compile_options(dtr PRIVATE -fno-plt)
 set_source_files_properties(${sources} PROPERTIES UNITY_GROUP rest)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP operators)
 set_source_files_properties(overloads/unboxed.cpp runtime/card.cpp runtime/compactor.cpp
-                            runtime/placer.cpp PROPERTIES UNITY_GROUP rest)
+                            runtime/placer.cpp runtime/advisor.cpp runtime/minimizer.cpp
+                            PROPERTIES UNITY_GROUP rest)
 set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_CUDA_INCLUDE_DIRS)
   # In no unit: beside this, other code would inline methods that call the CUDA runtime.

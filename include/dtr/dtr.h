@@ -25,7 +25,7 @@ namespace runtime {
 struct Scope;
 }
 
-// Bytes; text such as "2GiB", "512 MB" or "auto"; or std::nullopt, to track and never evict.
+// Bytes; text such as "2GiB", "512 MB", "auto" or "min"; or std::nullopt, to track and never evict.
 class DTR_API Limit {
  public:
   // NOLINTBEGIN(google-explicit-constructor): a limit is written as its plain value.
@@ -37,11 +37,13 @@ class DTR_API Limit {
   // NOLINTEND(google-explicit-constructor)
 
   bool is_automatic() const { return automatic_; }
+  bool is_minimal() const { return minimal_; }
   std::optional<std::int64_t> bytes() const { return bytes_; }
 
  private:
   std::optional<std::int64_t> bytes_;
   bool automatic_ = false;
+  bool minimal_ = false;
 };
 
 // An option that is not set comes from this thread's enclosing budget, or else is the default.
@@ -55,6 +57,7 @@ struct Options {
   std::optional<std::string> profile;     // "a100-80gb"; estimates the costs on the meta device.
   // false; whether to evict the results of kernels that may give other bits when run again.
   std::optional<bool> replay_nondeterministic;
+  std::optional<std::int64_t> log_steps;  // All; the log ends after so many steps.
 };
 
 // Holds the device's live tensor bytes under a limit, for the operators of the thread that made it
@@ -69,7 +72,10 @@ class DTR_API Budget {
   // Ends the budget early. Unlike the destructor, it throws if the log could not be written.
   void close();
 
+  c10::Device device() const;
   Stats stats() const;
+  // What held the memory at the peak so far, and what has been recomputed.
+  Explanation explain() const;
 
  private:
   std::shared_ptr<runtime::Scope> scope_;

@@ -17,6 +17,8 @@ from ._budget import (
     unset_memory_budget,
 )
 from ._build_info import VERSION as __version__  # noqa: N811
+from ._explanation import Explanation
+from ._largest import largest
 from ._native import BudgetExceeded, Stats, cmake_prefix_path
 from ._tensors import allow_replay, checkpoint, decheckpoint, evict, is_checkpoint, is_evicted, pin
 
@@ -24,6 +26,7 @@ _hooks.install()
 
 __all__ = [
     "BudgetExceeded",
+    "Explanation",
     "Run",
     "Stats",
     "__version__",
@@ -36,6 +39,7 @@ __all__ = [
     "evict",
     "is_checkpoint",
     "is_evicted",
+    "largest",
     "memory_allocated",
     "new_log",
     "paused",

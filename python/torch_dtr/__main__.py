@@ -4,6 +4,7 @@ import argparse
 import atexit
 import builtins
 import os
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from . import budget
 from ._allowances import Allowances
+from ._budget import is_failure
 from ._native import _C
 
 
@@ -20,10 +22,13 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m torch_dtr", description=__doc__, allow_abbrev=False
     )
     parser.add_argument(
-        "--budget", required=True, help="a size such as 2GiB, 'auto', or 'none' to only measure"
+        "--budget",
+        required=True,
+        help="a size such as 2GiB, 'auto', 'min', or 'none' to only measure",
     )
     # torchrun takes --log for an abbreviation of its own options.
     parser.add_argument("--log", "--log-file", metavar="FILE", help="write a log for the simulator")
+    parser.add_argument("--log-steps", type=int, metavar="N", help="end the log after N steps")
     parser.add_argument("--policy", help="what to evict (default: auto)")
     parser.add_argument("--device", help="default: this rank's accelerator, else the CPU")
     parser.add_argument(
@@ -39,7 +44,13 @@ def _parser() -> argparse.ArgumentParser:
         "be recomputed; takes patterns ('mylib::*') and may be repeated",
     )
     parser.add_argument("--quiet", action="store_true", help="print no statistics at the end")
-    parser.add_argument("script")
+    parser.add_argument(
+        "--explain", action="store_true", help="print what held the memory at the peak, and why"
+    )
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
+    )
+    parser.add_argument("script", help="a file, or with -m a module")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     return parser
 
@@ -60,12 +71,27 @@ def _log_of_this_rank(log: str | None) -> str | None:
     return str(path.with_stem(path.stem + ".{rank}"))
 
 
+def _run_as_main(name: str, is_module: bool, arguments: list[str]) -> None:
+    """As `python` itself would. runpy's public functions would take __main__ back at the end."""
+    sys.argv = [name, *arguments]
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module)["__builtins__"] = builtins
+    if is_module:
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+        return
+    script = Path(name)
+    sys.path[0] = str(script.resolve().parent)
+    module.__file__ = str(script.absolute())
+    exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
+
+
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    script = Path(options.script)
-    if not script.is_file():
-        parser.error(f"there is no script {script}")
+    if not options.is_module and not Path(options.script).is_file():
+        parser.error(f"there is no script {options.script}; to run a module, put -m before it")
+    if options.log_steps is not None and options.log is None:
+        parser.error("--log-steps needs --log")
     try:
         allowances = Allowances(options.allow_replay)
         scope = budget(
@@ -74,6 +100,7 @@ def main() -> None:
             policy=options.policy,
             strict=not options.no_strict,
             log=_log_of_this_rank(options.log),
+            log_steps=options.log_steps,
             max_slowdown=options.max_slowdown,
         )
         run = scope.__enter__()
@@ -91,17 +118,14 @@ def main() -> None:
             print(f"torch_dtr: nothing has matched --allow-replay {name}", file=sys.stderr)
         if not options.quiet:
             print(run.stats, file=sys.stderr)
+        if options.explain:
+            print(run.explain(), file=sys.stderr)
 
-    # As `python script.py` would have them. runpy would take __main__ back at the end.
-    sys.argv = [options.script, *options.arguments]
-    sys.path[0] = str(script.resolve().parent)
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = str(script.absolute())
-    vars(module)["__builtins__"] = builtins
     try:
-        exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
-    except SystemExit as ending:
-        if ending.code:
+        _run_as_main(options.script, options.is_module, options.arguments)
+    except BaseException as ending:
+        if is_failure(ending):
+            _C.note_failure()
             raise
     # An exit handler cannot change the exit status, so a log that is cut short is noticed here.
     try:

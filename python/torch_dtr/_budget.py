@@ -5,7 +5,10 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
+from ._attribution import naming_modules
+from ._explanation import Explanation
 from ._kernels.fallback import give_postponed_warnings
+from ._kernels.untraced import untraced
 from ._native import _C, Stats
 from ._openers import OpenBlocks, refuse_lazy
 from ._options import Device, Limit, LogPath, to_device, to_log_path, to_options
@@ -24,6 +27,29 @@ class Run:
         """The figures so far. They stay readable after the budget has ended."""
         return self._native.stats()
 
+    def explain(self) -> Explanation:
+        """What held the memory at the peak so far, why, and what has been recomputed."""
+        return Explanation(self._native.explain())
+
+
+@untraced
+def _accompany(native: _C.Budget) -> contextlib.ExitStack:
+    """Starts what goes with an open budget on Python's side. Closing the result ends both."""
+    stack = contextlib.ExitStack()
+    stack.callback(native.close)
+    stack.enter_context(naming_modules())
+    if native.device().type == "meta":
+        from ._meta import as_on_a_gpu
+
+        stack.enter_context(as_on_a_gpu())
+    return stack
+
+
+@untraced
+def _end(companions: contextlib.ExitStack) -> None:
+    companions.close()
+    give_postponed_warnings()
+
 
 class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_grad)
     """Holds a device's live tensor bytes under a limit, by evicting tensors and recomputing them.
@@ -33,12 +59,14 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
 
     Args:
         limit: Bytes, as a number or as text ("2GiB", "512 MB", "1.5g"); "auto" for what the device
-            or the container has room for; or None to track and log but never evict.
+            or the container has room for; "min" for the least that a step can have within
+            `max_slowdown`; or None to track and log but never evict.
         device: Default: the current accelerator, else the CPU. Other tensors pass through.
         policy: What to evict. Default: "auto".
         strict: Default: True, which raises BudgetExceeded where the limit cannot be met. False
             goes over it by little, and warns once.
         log: A file for the simulator. "{rank}" in its name becomes the process's rank.
+        log_steps: Ends the log after so many steps. Default: none.
         max_slowdown: A step that recomputation makes slower than this counts as not meeting the
             limit. Default: 3.
         min_bytes: Smaller results stay plain tensors. Default: 4096, or 64 in a step whose small
@@ -60,6 +88,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         min_bytes: int | None = None,
         profile: str | None = None,
         replay_nondeterministic: bool | None = None,
+        log_steps: int | None = None,
     ) -> None:
         self._limit = limit
         self._options: dict[str, Any] = {
@@ -71,15 +100,22 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
             "min_bytes": min_bytes,
             "profile": profile,
             "replay_nondeterministic": replay_nondeterministic,
+            "log_steps": log_steps,
         }
         self._arguments()  # Mistakes show where they are made.
-        self._open = OpenBlocks[_C.Budget]()
+        self._open = OpenBlocks[contextlib.ExitStack]()
         self._last: Run | None = None
 
     @property
     def stats(self) -> Stats:
         """The figures of its latest use."""
         return Stats() if self._last is None else self._last.stats
+
+    def explain(self) -> Explanation:
+        """That of its latest use."""
+        if self._last is None:
+            raise RuntimeError("this budget has not been used yet, so there is nothing to explain")
+        return self._last.explain()
 
     def _arguments(self) -> tuple[str | None, _C.Options]:
         # Anew for each use, as a decorator is made before the rank is known.
@@ -95,7 +131,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
     def __enter__(self) -> Run:
         give_postponed_warnings()
         native = _C.Budget(*self._arguments())
-        self._open.push(native)
+        self._open.push(_accompany(native))
         self._last = run = Run(native)
         return run
 
@@ -105,8 +141,15 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._open.pop().close()
-        give_postponed_warnings()
+        if is_failure(error):
+            _C.note_failure()
+        _end(self._open.pop())
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return error is not None and not isinstance(error, GeneratorExit)
 
 
 class paused(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_grad)
@@ -133,15 +176,24 @@ class paused(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         self._open.pop().close()
 
 
+_unscoped: list[contextlib.ExitStack] = []
+
+
 def set_memory_budget(limit: Limit, **options: Any) -> Run:
     """Like `budget`, without a block: it holds until the next call, or `unset_memory_budget`."""
-    give_postponed_warnings()
-    return Run(_C.set_memory_budget(*budget(limit, **options)._arguments()))
+    arguments = budget(limit, **options)._arguments()
+    unset_memory_budget()
+    native = _C.set_memory_budget(*arguments)
+    _unscoped.append(_accompany(native))
+    return Run(native)
 
 
 def unset_memory_budget() -> None:
     """Ends the budget that `set_memory_budget` began, if there is one."""
-    _C.unset_memory_budget()
+    try:
+        _C.unset_memory_budget()
+    finally:
+        _end(_unscoped.pop() if _unscoped else contextlib.ExitStack())
 
 
 def memory_allocated(device: Device = None) -> int:

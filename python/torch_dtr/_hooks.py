@@ -1,6 +1,6 @@
 """Every lasting change that the package makes to Python's side of the process.
 
-docs/design.md lists them, with those of the library.
+docs/internals/design.md lists them, with those of the library.
 """
 
 import atexit
@@ -17,6 +17,8 @@ from torch.optim.optimizer import (
 )
 
 from . import _kernels
+from ._attribution import note_optimizer_state, note_parameter_group
+from ._explanation import give_refusals_explanations
 from ._native import _C
 
 _EXIT_PAUSE_SECONDS = 0.02
@@ -29,7 +31,10 @@ def install() -> None:
         _announce_compiled_writes()
     register_optimizer_step_pre_hook(_before_update)
     register_optimizer_step_post_hook(_after_update)
+    _watch_parameter_groups()
+    give_refusals_explanations()
     atexit.register(_let_autograd_finish)
+    atexit.register(_note_uncaught_exception)
     whole = torch.UntypedStorage(1, device="cpu")
     _C.learn_storage_slices(whole, whole[0:1])
 
@@ -90,16 +95,39 @@ def _announce_export(export: Callable[..., Any]) -> Any:
     return announced
 
 
-def _before_update(_: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _watch_parameter_groups() -> None:
+    """A refusal can allow for an optimizer's state only if it knows of it before the first step."""
+    add = torch.optim.Optimizer.add_param_group
+
+    @functools.wraps(add)
+    def add_and_note(self: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
+        add(self, param_group)
+        if not torch.compiler.is_compiling():
+            note_parameter_group(self, param_group)
+
+    torch.optim.Optimizer.add_param_group = add_and_note  # type: ignore[method-assign]
+
+
+def _note_uncaught_exception() -> None:
+    """For the log of a budget that is never unset."""
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        _C.note_failure()
+
+
+def _before_update(
+    optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     if torch.compiler.is_compiling():
         return
+    note_optimizer_state(optimizer)
     # A closure runs the model, whose results must stay evictable.
     if not any(callable(argument) for argument in (*args[1:], *kwargs.values())):
         _C.on_update_begins()
 
 
-def _after_update(*_: Any) -> None:
+def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not torch.compiler.is_compiling():
+        note_optimizer_state(optimizer)
         _C.on_update_ends()
 
 

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "api/explanations.h"
 #include "api/internal.h"
 #include "engine/sizes.h"
 #include "hooks/allocators.h"
@@ -74,6 +75,8 @@ Settings apply(const Options& options, Settings settings) {
   }
   if (settings.min_bytes.value_or(0) < 0)
     throw std::invalid_argument("min_bytes must not be negative");
+  if (options.log_steps.value_or(1) < 1)
+    throw std::invalid_argument("log_steps must be at least 1");
   return settings;
 }
 
@@ -98,11 +101,12 @@ Runtime& internal::prepare_runtime(c10::Device device) {
 }
 
 Limit::Limit(const std::string& text)
-    : bytes_(engine::parse_size(text)), automatic_(text == "auto") {
-  if (bytes_ || automatic_) return;
+    : bytes_(engine::parse_size(text)), automatic_(text == "auto"), minimal_(text == "min") {
+  if (bytes_ || automatic_ || minimal_) return;
   throw std::invalid_argument("'" + text + "' is not a limit; give " +
                               std::string(engine::kSizeForms) +
-                              ", 'auto' for what the device has room for, or None for no limit");
+                              ", 'auto' for what the device has room for, 'min' for the least that "
+                              "the step can have, or None for no limit");
 }
 
 Budget::Budget(const Limit& limit, const Options& options) {
@@ -125,7 +129,10 @@ Budget::Budget(const Limit& limit, const Options& options) {
   if (settings.automatic) {
     settings.limit = device.is_meta() ? settings.profile->memory : runtime.device().capacity();
   }
-  scope_ = std::make_shared<Scope>(Scope{.device = device, .settings = settings, .opener = opener});
+  settings.minimal = limit.is_minimal();
+  if (settings.minimal) settings.limit = runtime.minimizer().limit();
+  scope_ = std::make_shared<Scope>(Scope{
+      .device = device, .settings = settings, .opener = opener, .steps_to_log = options.log_steps});
   if (settings.limit != engine::kNoLimit) scope_->stats.limit_bytes = settings.limit;
   const auto named_earlier = std::exchange(budgets().next_log, std::nullopt);
   runtime.open(scope_, options.log ? options.log : named_earlier);
@@ -135,6 +142,7 @@ Budget::Budget(const Limit& limit, const Options& options) {
 
 Budget::~Budget() {
   try {
+    if (std::uncaught_exceptions() > scope_->exceptions && scope_->open) internal::note_failure();
     close();
   } catch (const std::exception& error) {
     TORCH_WARN("torch_dtr: ", error.what());
@@ -148,10 +156,20 @@ void Budget::close() {
   if (!Runtime::any_active()) runtime::stop_intercepting();
 }
 
+c10::Device Budget::device() const { return scope_->device; }
+
 Stats Budget::stats() const {
   const Lock lock;
   Runtime::get(scope_->device).scopes().update_statistics();
-  return scope_->stats;
+  Stats stats = scope_->stats;
+  if (scope_->settings.minimal)
+    stats.limit_bytes = std::max(scope_->settings.limit, stats.peak_bytes);
+  return stats;
+}
+
+Explanation Budget::explain() const {
+  const Lock lock;
+  return Runtime::get(scope_->device).census().explain_peak(*scope_);
 }
 
 std::shared_ptr<Budget> set_memory_budget(const Limit& limit, const Options& options) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <dtr/explanation.h>
 #include <dtr/export.h>
 
 #include <exception>
@@ -19,7 +20,7 @@ class Runtime;
 namespace dtr::internal {
 
 struct InterpreterHooks {
-  std::exception_ptr (*make_refusal)(std::string message);
+  std::exception_ptr (*make_refusal)(std::string message, Explanation explanation);
   // Runs `wait` without the GIL.
   void (*block_on)(const std::function<void()>& wait);
   // A number for the running asyncio task, or 0.

@@ -62,6 +62,8 @@ class Device {
   virtual Bytes read(std::vector<Bytes>& highs) = 0;
   // Leaves bytes that the engine has just freed out of that growth.
   virtual void discount(Bytes bytes) = 0;
+  // The most bytes in use after an allocation since the last call, or 0.
+  virtual Bytes take_high() = 0;
   // Sets the peaks and the cache's flushes since the last call.
   virtual void take_figures(Stats& stats) = 0;
 

@@ -65,6 +65,9 @@ void MeteredDevice::change_count(Bytes bytes) {
   const Bytes count = count_.load(std::memory_order_relaxed) + bytes;
   count_.store(count, std::memory_order_relaxed);
   peak_ = std::max(peak_, count);
+  if (bytes > 0 && count > high_.load(std::memory_order_relaxed)) {
+    high_.store(count, std::memory_order_relaxed);
+  }
   growth_ += bytes;
   changed_.store(true, std::memory_order_relaxed);
 }

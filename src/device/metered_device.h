@@ -40,6 +40,11 @@ class MeteredDevice : public Device {
   Bytes bytes_in_use() final;
   Bytes read(std::vector<Bytes>& highs) final;
   void discount(Bytes bytes) final;
+  Bytes take_high() final {
+    const Bytes high = high_.load(std::memory_order_relaxed);
+    high_.store(0, std::memory_order_relaxed);
+    return high;
+  }
   void take_figures(Stats& stats) override;
 
   // For bytes that exist already. May ask the gate.
@@ -67,6 +72,7 @@ class MeteredDevice : public Device {
   std::atomic<Bytes> limit_ = engine::kNoLimit;
   std::atomic<Bytes> promised_ = engine::kNoLimit;
   std::atomic<bool> overshot_ = false;
+  std::atomic<Bytes> high_ = 0;
   Bytes peak_ = 0;
   Bytes growth_ = 0;
   std::vector<Bytes> highs_;

@@ -73,6 +73,7 @@ class Simulation final : Backend {
     }
     if (options_.probe == nullptr) return true;
     options_.probe->on_run(op.name, op.cost, peak, true);
+    options_.probe->on_replay(call);
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].steals) report(*op.inputs[op.outputs[i].overwrites].value, -1);
       if (outputs[i].value != nullptr) report(*outputs[i].value, 1);

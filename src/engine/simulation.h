@@ -15,6 +15,8 @@ class Probe {
   virtual ~Probe() = default;
   // `peak` is the most memory in use while the operator ran.
   virtual void on_run(std::string_view name, Nanos cost, Bytes peak, bool replayed) = 0;
+  // Comes with each on_run of a replay.
+  virtual void on_replay(const CallInfo& /*call*/) {}
   // A result of `producer` gained (positive) or lost its buffer. Constants have an empty name.
   virtual void on_residency(std::string_view producer, Bytes change) = 0;
 };

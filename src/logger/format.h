@@ -1,6 +1,7 @@
 // What the writer and the reader of logs agree on; docs/log-format.md specifies the rest.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <stdexcept>
 #include <string>
@@ -11,6 +12,10 @@
 namespace dtr::logger {
 
 inline constexpr int kFormatVersion = 1;
+
+// The values of OUTCOME, in the order of Ending.
+inline constexpr auto kEndings =
+    std::to_array<std::string_view>({"complete", "failed", "refused", "no_backward"});
 
 inline constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20;
 inline constexpr int kMaxNesting = 32;

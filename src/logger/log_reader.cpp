@@ -27,11 +27,19 @@ class Reader {
     if (early_fault_) throw LogError(*early_fault_);
     if (records_ == 0) throw LogError(name_ + ": the file holds no complete record");
     if (builder_.awaits_results()) {
+      is_cut_off_ = true;
       warnings_.push_back(at(head_line_,
                              "the log is cut off before the last MEMORY or ALIAS line "
                              "of this record, which is ignored"));
     }
     Log log = builder_.finish();
+    if (log.partial.empty() && is_cut_off_) log.partial = "it was cut off";
+    if (!log.partial.empty()) {
+      warnings_.push_back(
+          name_ + ": this log is partial: " + log.partial +
+          ". A whole step needs more memory and time than it shows. Record one that "
+          "completes, with no limit or under the limit 'min'");
+    }
     log.warnings = std::move(warnings_);
     return log;
   }
@@ -49,6 +57,7 @@ class Reader {
     } catch (const CutOff& fault) {
       const std::int64_t number = lines_.number();
       if (records_ == 0 || lines_.next()) throw LogError(at(number, fault.what()));
+      is_cut_off_ = true;
       warnings_.push_back(at(number, "the last line is cut off, and is ignored"));
       return false;
     }
@@ -91,6 +100,7 @@ class Reader {
   Record record_;
   TraceBuilder builder_;
   bool started_ = false;
+  bool is_cut_off_ = false;
   std::int64_t records_ = 0;
   std::int64_t head_line_ = 0;
   std::optional<std::string> early_fault_;

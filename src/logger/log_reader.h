@@ -21,7 +21,10 @@ struct Log {
   // Uses only live ids, which count from 1. From version 1 it begins with header.untracked.
   engine::Trace trace;
   std::vector<Annotation> annotations;
-  std::vector<std::string> warnings;  // Each reads "FILE:LINE: cause".
+  Explanation explanation;  // Of the recorded run's own peak. An older log has no holdings.
+  // Why the log is not of whole steps, as a clause. Empty if it is, or does not say.
+  std::string partial;
+  std::vector<std::string> warnings;  // Each reads "FILE:LINE: cause", or "FILE: cause".
 };
 
 // Reads "FILE:LINE: cause", or "FILE: cause" where no line is to blame.

@@ -11,6 +11,7 @@
 #include <functional>
 #include <system_error>
 #include <unordered_map>
+#include <utility>
 
 #include "logger/format.h"
 
@@ -111,14 +112,14 @@ class FileWriter final : public LogWriter {
 
   ~FileWriter() override {
     try {
-      write_pending_level();
-      drain();
+      end(Ending::kComplete, {});
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): flush() reports failures.
     }
     close();
   }
 
   void on_event(const Event& event) override {
+    if (has_ended_) return;
     switch (event.kind) {
       case Event::Kind::kCall:
         write_call(event);
@@ -149,6 +150,7 @@ class FileWriter final : public LogWriter {
         peaks_ = event.peaks;
         break;
       case Event::Kind::kBackward:
+        has_backward_ = true;
         begin_annotation("BACKWARD").end();
         break;
       case Event::Kind::kStep:
@@ -167,6 +169,22 @@ class FileWriter final : public LogWriter {
     drain_if_full();
   }
 
+  void end(Ending ending, const Explanation& explanation) override {
+    if (std::exchange(has_ended_, true)) return;
+    write_pending_level();
+    for (const Explanation::Holding& holding : explanation.holdings) {
+      begin_annotation("HOLDING").add("KIND", holding.kind).add_number("MEMORY", holding.bytes);
+      if (!holding.module.empty()) out_.add("MODULE", holding.module);
+      if (!holding.reason.empty()) out_.add("REASON", holding.reason).add("REMEDY", holding.remedy);
+      out_.end();
+    }
+    if (ending == Ending::kNoBackward && has_backward_) ending = Ending::kComplete;
+    begin_annotation("END").add("OUTCOME", kEndings[static_cast<std::size_t>(ending)]).end();
+    drain();
+  }
+
+  bool has_ended() const override { return has_ended_; }
+
   void flush() override {
     write_pending_level();
     drain();
@@ -183,7 +201,7 @@ class FileWriter final : public LogWriter {
     out_.add("DEVICE", header.device).add("POLICY", header.policy);
     if (header.limit != engine::kNoLimit) out_.add_number("LIMIT", header.limit);
     if (!header.cost_profile.empty()) out_.add("COST_PROFILE", header.cost_profile);
-    out_.end();
+    out_.add("HAS_END", std::true_type()).end();
     const Name name = next_placeholder();
     begin("CONSTANT").add("NAME", name).add("PLACEHOLDER", std::true_type()).end();
     write_memory(name, header.untracked);
@@ -277,6 +295,7 @@ class FileWriter final : public LogWriter {
         .add_list("CONSTANTS", call.constant_positions)
         .add_number("TIME", call.cost)
         .add_number("SIGNATURE", call.signature);
+    if (!call.module.empty()) out_.add("MODULE", call.module);
     if (!call.allocations.empty()) out_.add_list("ALLOCATIONS", call.allocations);
     if (call.replay_scratch != 0) out_.add_number("REPLAY_SCRATCH", call.replay_scratch);
     if (call.untracked_results != 0 && !event.results.empty()) {
@@ -319,6 +338,8 @@ class FileWriter final : public LogWriter {
   std::string path_;
   int file_;  // Not a stream, which a forked child could not close without flushing it.
   int error_ = 0;
+  bool has_ended_ = false;
+  bool has_backward_ = false;
   RecordBuffer out_;
   // A MUTATE passes its argument's name to the result. Every other value is named by its id.
   std::unordered_map<ValueId, Name> inherited_names_;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <dtr/explanation.h>
+
 #include <memory>
 #include <string>
 #include <string_view>
@@ -19,11 +21,18 @@ struct LogHeader {
   engine::Bytes untracked = 0;
 };
 
+// How the program stood when its log ended.
+enum class Ending : std::uint8_t { kComplete, kFailed, kRefused, kNoBackward };
+
 // Writes an engine's events as a log; docs/log-format.md specifies it. Not thread-safe.
 class LogWriter : public engine::Observer {
  public:
   virtual void annotate(std::string_view text) = 0;
-  // Leaves a complete log on disk; more events may follow. Throws std::runtime_error if any write
+  // Writes the last records; later events are ignored. Destroying the writer ends it as complete.
+  // kNoBackward counts only if the log has no backward pass at all.
+  virtual void end(Ending ending, const Explanation& explanation) = 0;
+  virtual bool has_ended() const = 0;
+  // Leaves all records so far on disk; more may follow. Throws std::runtime_error if any write
   // failed, which on_event never does.
   virtual void flush() = 0;
   // For a forked child: closes the file without writing what the parent has buffered.

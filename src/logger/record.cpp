@@ -39,7 +39,13 @@ constexpr auto kKeys = std::to_array<std::string_view>({"INSTRUCTION",
                                                         "DEVICE",
                                                         "POLICY",
                                                         "LIMIT",
-                                                        "COST_PROFILE"});
+                                                        "COST_PROFILE",
+                                                        "HAS_END",
+                                                        "OUTCOME",
+                                                        "MODULE",
+                                                        "KIND",
+                                                        "REASON",
+                                                        "REMEDY"});
 static_assert(kKeys.size() == static_cast<std::size_t>(Key::kCount));
 
 std::string name_of(Key key) { return std::string(kKeys[static_cast<std::size_t>(key)]); }

@@ -55,6 +55,12 @@ enum class Key : std::uint8_t {
   kPolicy,
   kLimit,
   kCostProfile,
+  kHasEnd,
+  kOutcome,
+  kModule,
+  kKind,
+  kReason,
+  kRemedy,
   kCount,
 };
 

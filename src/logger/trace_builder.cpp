@@ -81,6 +81,26 @@ void TraceBuilder::read_header(const Record& record) {
   if (record.has(Key::kPolicy)) header.policy = record.text(Key::kPolicy);
   if (record.has(Key::kCostProfile)) header.cost_profile = record.text(Key::kCostProfile);
   if (record.has(Key::kLimit)) header.limit = record.integer(Key::kLimit, 0, engine::kNoLimit);
+  if (record.has(Key::kHasEnd))
+    log_.partial = "it was cut off before its end, as when a process is killed";
+  log_.explanation.device = header.device;
+}
+
+void TraceBuilder::read_end(const Record& record) {
+  constexpr std::array<const char*, kEndings.size() + 1> kClauses{
+      "", "the step failed with an exception", "a step failed, as it did not fit its budget",
+      "it ended before the backward pass", "it ended early"};
+  log_.partial =
+      kClauses[std::ranges::find(kEndings, record.text(Key::kOutcome)) - kEndings.begin()];
+}
+
+void TraceBuilder::read_holding(const Record& record) {
+  const auto text_of = [&](Key key) { return record.has(key) ? record.text(key) : ""; };
+  Explanation& explanation = log_.explanation;
+  const Bytes bytes = record.integer(Key::kMemory, 0, kMaxBytes - explanation.peak_bytes);
+  explanation.peak_bytes += bytes;
+  explanation.holdings.push_back({text_of(Key::kKind), text_of(Key::kModule), text_of(Key::kReason),
+                                  text_of(Key::kRemedy), bytes});
 }
 
 void TraceBuilder::read_untracked(const Record& record) {
@@ -92,6 +112,10 @@ void TraceBuilder::read_untracked(const Record& record) {
 }
 
 void TraceBuilder::annotate(const Record& record) {
+  if (extends(record, Key::kOutcome) && record.text(Key::kAnnotation) == "END")
+    return read_end(record);
+  if (extends(record, Key::kKind) && record.text(Key::kAnnotation) == "HOLDING")
+    return read_holding(record);
   if (extends(record, Key::kEvent)) {
     const std::string& event = record.text(Key::kEvent);
     if (event == "step") {
@@ -129,6 +153,7 @@ Event TraceBuilder::read_call(const Record& record) {
     const auto positions = record.integers(Key::kConstants, 0, kMaxInt);
     call.constant_positions.assign(positions.begin(), positions.end());
   }
+  if (extends(record, Key::kModule)) call.module = engine::intern(record.text(Key::kModule));
   if (extends(record, Key::kSignature)) call.signature = record.bits(Key::kSignature);
   if (extends(record, Key::kAllocations)) {
     call.allocations = record.integers(Key::kAllocations, 0, kMaxBytes);

@@ -50,6 +50,8 @@ class TraceBuilder {
   bool extends(const Record& record, Key key) const { return log_.version > 0 && record.has(key); }
 
   void read_header(const Record& record);
+  void read_end(const Record& record);
+  void read_holding(const Record& record);
   void read_untracked(const Record& record);
   void annotate(const Record& record);
   Event read_call(const Record& record);

@@ -2,10 +2,12 @@
 
 #include "checkpoint_tensor/write_watch.h"
 #include "overloads/accelerated.h"
+#include "overloads/attribution.h"
 #include "overloads/estimates.h"
 #include "overloads/gradients.h"
 #include "overloads/view.h"
 #include "runtime/convolutions.h"
+#include "runtime/modules.h"
 #include "runtime/writes.h"
 
 namespace dtr::overloads {
@@ -166,13 +168,14 @@ void OpenCall::finish(FirstRun& run) {
                : run.fell_back       ? Verdict::kFellBack
                                      : recording_->review(found);
   }
-  count_verdict(found);
+  attribute_results(call_, runtime_, found, verdict_, recording_.has_value());
 
   // Reused, so that its vectors allocate nothing. The lock is not freed while it is in use.
   static auto& info = *new engine::CallInfo;
   info.name = call_.info.name;
   info.signature = circumstances_.signature;
-  info.cost = learn_cost(run, found.bytes);
+  const engine::Nanos cost = info.cost = learn_cost(run, found.bytes);
+  info.module = runtime::this_threads_module().label;
   info.replay_scratch = 0;
   info.untracked_results = found.bytes;
   if (runtime_.engine().is_traced()) call_.tensors.list_plain(info.constant_positions);
@@ -185,8 +188,10 @@ void OpenCall::finish(FirstRun& run) {
     runtime_.ledger().end_call(inputs_, {}, info, {}, nullptr);
     stage_ = Stage::kEnded;
     hand_over_written();
+    if (call_.info.may_write) attribute_writes(call_, verdict_);
     pack_low(found);
   }
+  runtime_.census().after_call(cost);
 }
 
 // Returns what a replay is expected to take.
@@ -211,15 +216,6 @@ engine::Nanos OpenCall::learn_cost(FirstRun& run, Bytes result_bytes) {
       phase == Phase::kNoGraph || phase == Phase::kForward || circumstances_.position.extends_graph;
   runtime_.limiter().slowdown().add_first_run(cost, is_forward);
   return cost;
-}
-
-void OpenCall::count_verdict(const NewResults& found) {
-  runtime::Limiter& limiter = runtime_.limiter();
-  if (!recording_) return limiter.count_results(verdict_, found.bytes);
-  limiter.count_results(verdict_, found.adoptable_bytes);
-  limiter.count_results(Verdict::kSmall, found.small_bytes);
-  limiter.count_results(Verdict::kSpecialTensor,
-                        found.bytes - found.adoptable_bytes - found.small_bytes);
 }
 
 // These were placed as if they would be movable; see Note [A full card].

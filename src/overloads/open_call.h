@@ -36,7 +36,6 @@ class OpenCall {
   void begin_overwriting();
 
   engine::Nanos learn_cost(FirstRun& run, Bytes result_bytes);
-  void count_verdict(const NewResults& found);
   void pack_low(const NewResults& unadopted);
   void hand_over_written();
 

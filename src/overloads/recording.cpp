@@ -4,6 +4,7 @@
 #include "device/cpu.h"
 #include "overloads/accelerated.h"
 #include "runtime/convolutions.h"
+#include "runtime/modules.h"
 
 namespace dtr::overloads {
 namespace {
@@ -59,6 +60,7 @@ Recording::Recording(Call& call, const Circumstances& circumstances, const Value
                                                        circumstances.device,
                                                        call.info.is_pointwise)) {
   recipe_->stream = circumstances.stream;
+  recipe_->module = runtime::this_threads_module().label;
   recipe_->signature = circumstances.signature;
   recipe_->convolution = describe_convolution(call, circumstances);
   if (recipe_->convolution.thread != 0 && !circumstances.position.in_backward) {

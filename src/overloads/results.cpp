@@ -44,11 +44,11 @@ NewResults find_new_results(const Call& call, const Circumstances& circumstances
     const auto bytes = static_cast<Bytes>(storage->nbytes());
     found.bytes += bytes;
     if (from_gradients) mark_as_from_gradients(*storage, circumstances);
-    if (bytes < min_bytes) {
-      found.small_bytes += bytes;
-    } else if (recording && is_adoptable(impl)) {
+    if (bytes >= min_bytes && recording && is_adoptable(impl)) {
       found.adoptable.push_back({&impl, place, index});
       found.adoptable_bytes += bytes;
+    } else {
+      found.others.push_back({&impl, place, index});
     }
   });
   return found;

@@ -19,7 +19,7 @@ struct NewResults {
   Bytes bytes = 0;                           // Of all that are on the device.
   c10::SmallVector<NewResult, 2> adoptable;  // Empty unless the call is being recorded.
   Bytes adoptable_bytes = 0;
-  Bytes small_bytes = 0;
+  c10::SmallVector<NewResult, 2> others;
 };
 
 // Also makes the device count them, and marks them if they follow from gradients.

@@ -40,6 +40,7 @@ class Recipe : public engine::Payload {
   // Inputs that it writes and that are no output, such as running statistics. It is given copies.
   c10::SmallVector<int, 2> scratch_inputs;
   std::optional<c10::Stream> stream;
+  std::string_view module;      // That made the call, for explanations.
   std::uint64_t signature = 0;  // Under which its times are learned.
 
   // For a convolution on an accelerator; see Note [Convolution engines].

@@ -5,6 +5,7 @@
 
 #include "checkpoint_tensor/kernel_scope.h"
 #include "engine/sizes.h"
+#include "explanation/summary.h"
 #include "locking/lock.h"
 #include "runtime/autograd_clock.h"
 
@@ -14,9 +15,15 @@ namespace {
 using checkpoint_tensor::KernelScope;
 using engine::format_size;
 
-std::exception_ptr (*make_refusal)(std::string) = [](std::string message) {
-  return std::make_exception_ptr(BudgetExceeded(std::move(message)));
+std::exception_ptr (*make_refusal)(std::string, Explanation) = [](std::string message,
+                                                                  Explanation explanation) {
+  return std::make_exception_ptr(BudgetExceeded(std::move(message), std::move(explanation)));
 };
+
+// The batch-size finders of accelerate and Lightning know an out-of-memory error only by its words.
+const char* words_for_finders(c10::Device device) {
+  return device.is_cuda() ? "CUDA out of memory." : "DefaultCPUAllocator: can't allocate memory.";
+}
 
 // A strict budget does not give up on a step that has lost less time than this.
 constexpr double kLeastThrashingNanos = 2e8;
@@ -28,7 +35,7 @@ constexpr Bytes kRaisesToEvictNothing = 16;
 
 }  // namespace
 
-void set_refusal_hook(std::exception_ptr (*make)(std::string)) { make_refusal = make; }
+void set_refusal_hook(std::exception_ptr (*make)(std::string, Explanation)) { make_refusal = make; }
 
 void Limiter::reset() {
   const Scope* scope = scopes_.governing();
@@ -48,12 +55,13 @@ void Limiter::drop_margin_for(Bytes request) {
 void Limiter::set_limit(Bytes limit) {
   engine_.set_limit(limit);
   const Scope* scope = scopes_.governing();
-  device_.set_gate(this, limit, scope != nullptr ? scope->settings.limit : engine::kNoLimit);
+  const bool is_promised = scope != nullptr && !scope->settings.minimal;
+  device_.set_gate(this, limit, is_promised ? scope->settings.limit : engine::kNoLimit);
 }
 
 void Limiter::begin_step() {
   slowdown_.begin_step(engine_.next_id());
-  verdicts_ = {};
+  advisor_.begin_step();
   extra_allowance_ = 0;
   const Bytes limit = scopes_.governing()->settings.limit;
   small_results_.begin_step(limit, limit - (device_.bytes_in_use() - engine_.resident_bytes()),
@@ -142,10 +150,9 @@ void Limiter::reserve(Bytes bytes, std::string_view op) {
 }
 
 void Limiter::give_up(Bytes bytes, std::string_view op) {
-  const std::string reason = describe_shortage(bytes, op);
   const Bytes in_use = device_.bytes_in_use();
   const Raise raise{bytes, engine_.limit(), in_use + std::min(bytes, engine::kNoLimit - in_use)};
-  raise_limit(raise.to, reason);
+  raise_limit(raise.to, bytes, [&] { return describe_shortage(bytes, op); });
   last_raise_ = raise;
 }
 
@@ -154,22 +161,27 @@ void Limiter::check_thrashing(std::string_view op) {
   const Settings& settings = scopes_.governing()->settings;
   const double step = slowdown_.plain_cost();
   const auto lost = static_cast<double>(slowdown_.lost());
-  const bool broken = engine_.limit() > settings.limit;
+  // Once the least limit is known, raising it a little is no reason to give it up.
+  const bool broken = engine_.limit() > settings.limit && !(settings.minimal && settings.limit > 0);
   const double allowance =
       std::min(settings.max_slowdown - 1, broken ? kBrokenAllowance : HUGE_VAL);
   if (step == 0 || lost <= (allowance + extra_allowance_) * step) return;
-  if (!broken && lost < kLeastThrashingNanos) return;
+  if (!broken && !settings.minimal && lost < kLeastThrashingNanos) return;
 
-  const std::string reason =
-      c10::str("the limit of ", format_size(settings.limit), " on ", device_.id(),
-               " causes thrashing: when ", op,
-               " was due to run again, recomputation had made the "
-               "step more than ",
-               settings.max_slowdown, " times slower (max_slowdown), with ",
-               format_size(device_.bytes_in_use() - engine_.resident_bytes()),
-               " taken by tensors that cannot be recomputed");
-  raise_limit(engine_.limit() + engine_.recomputable_bytes() / kRaisesToEvictNothing + 1, reason);
-  extra_allowance_ = lost / step - std::min(allowance, kBrokenAllowance) + kAllowancePerRaise;
+  const auto reason = [&] {
+    return c10::str("the limit of ", format_size(settings.limit), " on ", device_.id(),
+                    " causes thrashing: when ", op,
+                    " was due to run again, recomputation had made the "
+                    "step more than ",
+                    settings.max_slowdown, " times slower (max_slowdown), with ",
+                    format_size(device_.bytes_in_use() - engine_.resident_bytes()),
+                    " taken by tensors that cannot be recomputed");
+  };
+  raise_limit(engine_.limit() + engine_.recomputable_bytes() / kRaisesToEvictNothing + 1, 0,
+              reason);
+  const double next_allowance =
+      settings.minimal ? allowance : std::min(allowance, kBrokenAllowance);
+  extra_allowance_ = lost / step - next_allowance + kAllowancePerRaise;
 }
 
 void Limiter::count_overshoot() {
@@ -177,46 +189,63 @@ void Limiter::count_overshoot() {
 }
 
 // A strict budget refuses instead.
-void Limiter::raise_limit(Bytes limit, const std::string& reason) {
+void Limiter::raise_limit(Bytes limit, Bytes request, c10::function_ref<std::string()> reason) {
   Scope& scope = *scopes_.governing();
-  if (scope.settings.strict && scopes_.is_binding()) refuse(reason);
-  set_limit(limit);
-  if (scopes_.is_binding() && !std::exchange(scope.warned, true)) {
-    TORCH_WARN("torch_dtr: ", reason, ". Going over the limit, as strict=False allows.");
+  const bool is_promised = scopes_.is_binding() && !scope.settings.minimal;
+  if (is_promised && scope.settings.strict) refuse(reason(), explain_shortage(request));
+  if (is_promised && !std::exchange(scope.warned, true)) {
+    const Explanation explanation = explain_shortage(request);
+    TORCH_WARN("torch_dtr: ", reason(),
+               ". Going over the limit, as strict=False allows. A limit of \"",
+               spell_suggestion(explanation.suggested_limit_bytes.value_or(0)), "\" should hold.\n",
+               explanation::format(explanation));
   }
+  set_limit(limit);
 }
 
-void Limiter::refuse(const std::string& reason) {
+Explanation Limiter::explain_shortage(Bytes request) {
+  const Scope& scope = *scopes_.governing();
+  const Snapshot now = census_.take();
+  Explanation explanation = census_.explain(now, now.in_use, scope);
+  explanation.requested_bytes = request;
+  explanation.suggested_limit_bytes = advisor_.suggest_limit(
+      now, {.limit = scope.settings.limit,
+            .request = request,
+            .recomputable = engine_.recomputable_bytes(),
+            .is_in_forward = steps_.phase() != StepTracker::Phase::kBackward});
+  return explanation;
+}
+
+void Limiter::refuse(const std::string& reason, Explanation explanation) {
   slowdown_.forgive();
   steps_.on_failure();
   note_refusal();
+  scopes_.note_ending(logger::Ending::kRefused);
   const bool intercepted =
       c10::impl::tls_is_dispatch_key_included(checkpoint_tensor::kDispatchKey) ||
       KernelScope::active();
-  const std::exception_ptr refusal = make_refusal(
-      "torch_dtr: " + reason + ". Raise the limit, use a smaller batch, or pass strict=False." +
-      (intercepted ? ""
-                   : " Nothing that this thread computes can be evicted until it opens a budget of "
-                     "its own."));
+  std::string message = c10::str(
+      "torch_dtr: ", reason, ". Raise the limit to \"",
+      spell_suggestion(explanation.suggested_limit_bytes.value_or(0)),
+      "\", which should be enough, or let the limit \"min\" find the least. Or use a smaller "
+      "batch, or "
+      "pass strict=False.",
+      intercepted ? ""
+                  : " Nothing that this thread computes can be evicted until it opens a budget of "
+                    "its own.",
+      "\n", explanation::format(explanation),
+      "\n(For batch-size finders: ", words_for_finders(device_.id()), ")");
+  const std::exception_ptr refusal = make_refusal(std::move(message), std::move(explanation));
   KernelScope::note_shortage(refusal, KernelScope::Shortage::kRefusal);
   std::rethrow_exception(refusal);
 }
 
 std::string Limiter::describe_shortage(Bytes request, std::string_view op) {
-  const Bytes in_use = device_.bytes_in_use();
-  const Bytes inputs = engine_.resident_bytes();
-  const std::string stayed = verdicts_.summarize();
   return c10::str(
       op.empty() ? "a new tensor" : op, " needs ", format_size(request), " on ", device_.id(),
       op.empty() && !KernelScope::active() ? ", for torch.empty or the like" : "",
       ", but the limit is ", format_size(scopes_.governing()->settings.limit),
-      " and nothing is left to evict. In use: ",
-      format_size(in_use - inputs - held_.copied_bytes()),
-      " in tensors that cannot be recomputed (weights, gradients, optimizer state, batches, "
-      "workspace, and what docs/limits.md lists), ",
-      format_size(inputs), " in the inputs of running operators, and ",
-      format_size(held_.copied_bytes()), " in copies of inputs that were overwritten",
-      stayed.empty() ? "" : ". Results of this step that could not be made evictable: ", stayed);
+      " and nothing is left to evict: what is in use cannot be recomputed, or is being read");
 }
 
 }  // namespace dtr::runtime

@@ -12,6 +12,7 @@
 #include <exception>
 #include <string>
 
+#include "runtime/advisor.h"
 #include "runtime/card.h"
 #include "runtime/history.h"
 #include "runtime/slowdown_meter.h"
@@ -21,20 +22,22 @@
 namespace dtr::runtime {
 
 // Replaces dtr::BudgetExceeded as the error for a limit that cannot be met.
-void set_refusal_hook(std::exception_ptr (*make)(std::string message));
+void set_refusal_hook(std::exception_ptr (*make)(std::string message, Explanation explanation));
 
 // Holds the limit, and decides what happens when it cannot be held, or only by thrashing.
 // All public members need the lock.
 class Limiter final : private device::Gate {
  public:
   Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes,
-          checkpoint_tensor::HeldInputs& held, History& history, StepTracker& steps, Card* card)
+          checkpoint_tensor::HeldInputs& held, History& history, StepTracker& steps, Census& census,
+          Card* card)
       : engine_(engine),
         device_(device),
         scopes_(scopes),
         held_(held),
         history_(history),
         steps_(steps),
+        census_(census),
         card_(card) {}
 
   // Takes up the governing scope's limit, forgetting any that it had to raise.
@@ -59,15 +62,13 @@ class Limiter final : private device::Gate {
   Bytes min_bytes() const {
     return scopes_.governing()->settings.min_bytes.value_or(small_results_.min_bytes());
   }
-  void count_results(Verdict verdict, Bytes bytes) {
-    verdicts_.add(verdict, bytes);
-    if (verdict == Verdict::kSmall && steps_.phase() == StepTracker::Phase::kForward) {
-      small_results_.add(bytes);
-    }
+  void count_small_results(Bytes bytes) {
+    if (steps_.phase() == StepTracker::Phase::kForward) small_results_.add(bytes);
   }
 
-  // Of this step; it is filled by the calls and replays.
+  // Both are of this step, and are filled by the calls and replays.
   SlowdownMeter& slowdown() { return slowdown_; }
+  Advisor& advisor() { return advisor_; }
 
  private:
   bool admit(Bytes least, Bytes most) override;
@@ -81,8 +82,9 @@ class Limiter final : private device::Gate {
   void give_up(Bytes bytes, std::string_view op);
   void drop_margin_for(Bytes request);
   void set_limit(Bytes limit);
-  void raise_limit(Bytes limit, const std::string& reason);
-  [[noreturn]] void refuse(const std::string& reason);
+  void raise_limit(Bytes limit, Bytes request, c10::function_ref<std::string()> reason);
+  Explanation explain_shortage(Bytes request);
+  [[noreturn]] void refuse(const std::string& reason, Explanation explanation);
   std::string describe_shortage(Bytes request, std::string_view op);
 
   engine::Engine& engine_;
@@ -91,6 +93,7 @@ class Limiter final : private device::Gate {
   checkpoint_tensor::HeldInputs& held_;
   History& history_;
   StepTracker& steps_;
+  Census& census_;
   Card* card_;  // Null unless the device is an accelerator.
 
   std::optional<std::string_view> noticing_for_;  // The operator, during notice().
@@ -106,7 +109,7 @@ class Limiter final : private device::Gate {
 
   // Of the current step.
   SlowdownMeter slowdown_;
-  VerdictTally verdicts_;
+  Advisor advisor_;
   SmallResults small_results_;
   double extra_allowance_ = 0;
   bool under_pressure_ = false;

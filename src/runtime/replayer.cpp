@@ -164,6 +164,11 @@ void Replayer::account(const engine::Operator& op, engine::Nanos host_time) {
     time = std::min(time, known.cost);
   }
   runtime_.scopes().unreported().recompute_seconds += engine::to_seconds(time);
+  runtime_.scopes().for_each_counting([&](Scope& scope) {
+    Scope::Replays& replays = scope.replays[Recipe::of(op).module];
+    ++replays.count;
+    replays.time += time;
+  });
   // The lesser, because the process may have been paused during the first run or during this one.
   runtime_.limiter().slowdown().add_replay(op.id, std::min(time, op.cost));
 }

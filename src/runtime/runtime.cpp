@@ -80,6 +80,7 @@ void Runtime::open(const std::shared_ptr<Scope>& scope,
   const bool outermost = !scopes_.any_open();
   ledger_.synchronize();
   scopes_.open(scope);
+  device_.take_high();  // That of before the scope.
   apply_scopes();
   try {
     if (log_path) start_log(*scope, *log_path);
@@ -96,6 +97,9 @@ void Runtime::open(const std::shared_ptr<Scope>& scope,
 void Runtime::close(Scope& scope) {
   device_.sweep(true);
   ledger_.report();
+  census_.expect_peak();
+  census_.after_call(0);
+  end_log(scope);
   const std::unique_ptr<logger::LogWriter> log = std::move(scope.log);
   scopes_.close(scope);
   first_later_node_ = next_node_number();
@@ -108,6 +112,7 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
   device_.sweep(true);
   const Bytes untracked = ledger_.synchronize();
   // The new file may be the old one, so the old one is finished first.
+  end_log(scope);
   std::exception_ptr old_logs_error;
   try {
     if (scope.log) scope.log->flush();
@@ -126,6 +131,22 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
   if (old_logs_error) std::rethrow_exception(old_logs_error);
 }
 
+void Runtime::end_log(Scope& scope) {
+  if (!scope.log || scope.log->has_ended()) return;
+  const bool awaits_backward =
+      scope.ending == logger::Ending::kComplete && steps_.phase() == StepTracker::Phase::kForward;
+  scopes_.end_log(scope, awaits_backward ? logger::Ending::kNoBackward : scope.ending,
+                  census_.explain_peak(scope));
+}
+
+void Runtime::count_logged_step() {
+  std::vector<Scope*> full;
+  scopes_.for_each_counting([&](Scope& scope) {
+    if (scope.log && scope.steps_to_log && --*scope.steps_to_log == 0) full.push_back(&scope);
+  });
+  for (Scope* scope : full) end_log(*scope);
+}
+
 void Runtime::after_fork_in_child() {
   scopes_.abandon_all();
   if (!device_.id().is_cpu()) return;  // A forked child cannot use its parent's accelerator.
@@ -138,6 +159,7 @@ void Runtime::apply_scopes() {
   active_ = scope != nullptr;
   device_.set_budget_open(scopes_.any_open());
   if (placer_) accelerator_->set_supplier(active_ ? placer_.get() : nullptr);
+  scopes_.set_listener(active_ && scope->settings.minimal ? &minimizer_ : nullptr);
   limiter_.reset();
   if (scope != nullptr && scope->settings.policy != policy_) use_policy(scope->settings.policy);
 }
@@ -155,10 +177,18 @@ void Runtime::stop_if_idle() {
   apply_scopes();
 }
 
+// May free the lock.
 void Runtime::begin_step() {
+  if (settings().minimal) minimizer_.end_step(settings().max_slowdown);
+  if (!active_) return;
+  if (settings().minimal) {
+    scopes_.governing()->settings.limit = minimizer_.limit();
+    limiter_.reset();
+  }
   if (placer_) placer_->card().begin_step();
   limiter_.begin_step();
   ledger_.note_step();
+  if (settings().minimal) minimizer_.begin_step(engine_.untracked_bytes());
 }
 
 void Runtime::enter(const AutogradPosition& position, bool reads_checkpoints) {
@@ -168,12 +198,16 @@ void Runtime::enter(const AutogradPosition& position, bool reads_checkpoints) {
   if (transition.begins_backward) {
     if (placer_) placer_->card().begin_backward();
     ledger_.note_backward();
+    census_.expect_peak();
   }
   if (!scopes_.any_open()) return enter_lingering(position, reads_checkpoints);
 
   history_.trim(transition.begins_step ? History::Moment::kAfterStep
                                        : History::Moment::kBeforeCall);
-  if (transition.begins_step) begin_step();
+  if (transition.begins_step) {
+    count_logged_step();
+    begin_step();
+  }
   if (transition.begins_forward && placer_) placer_->card().begin_forward();
 }
 

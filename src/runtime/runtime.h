@@ -4,6 +4,7 @@
 #include <span>
 
 #include "runtime/limiter.h"
+#include "runtime/minimizer.h"
 #include "runtime/replayer.h"
 
 namespace dtr::runtime {
@@ -47,6 +48,8 @@ class Runtime {
   TrackedStorages& storages() { return storages_; }
   Scopes& scopes() { return scopes_; }
   StepTracker& steps() { return steps_; }
+  Census& census() { return census_; }
+  const Minimizer& minimizer() const { return minimizer_; }
   Limiter& limiter() { return limiter_; }
   // See Note [What follows from gradients].
   device::StorageSet& from_gradients() { return from_gradients_; }
@@ -57,6 +60,8 @@ class Runtime {
 
   void begin_step();
   void enter_lingering(const AutogradPosition& position, bool reads_checkpoints);
+  void count_logged_step();
+  void end_log(Scope& scope);
   void apply_scopes();
   void use_policy(const std::string& name);
   void stop_if_idle();
@@ -76,8 +81,10 @@ class Runtime {
   TrackedStorages storages_{engine_, ledger_,       device_,
                             held_,   placer_.get(), [this] { stop_if_idle(); }};
   History history_{engine_, ledger_, device_, held_, storages_, steps_};
-  Limiter limiter_{
-      engine_, device_, scopes_, held_, history_, steps_, placer_ ? &placer_->card() : nullptr};
+  Census census_{engine_, device_, scopes_, held_};
+  Limiter limiter_{engine_,  device_, scopes_, held_,
+                   history_, steps_,  census_, placer_ ? &placer_->card() : nullptr};
+  Minimizer minimizer_;
   cost::CallStatistics call_statistics_;
   device::StorageSet from_gradients_;
 

@@ -38,7 +38,7 @@ void Scopes::refresh() {
   logs_.clear();
   for (auto it = open_.begin(); it != open_.end(); ++it) {
     Scope& scope = **it;
-    if (scope.log) logs_.push_back(scope.log.get());
+    if (scope.log && !scope.log->has_ended()) logs_.push_back(scope.log.get());
     const bool innermost = std::none_of(
         it + 1, open_.end(), [&](const auto& later) { return later->opener == scope.opener; });
     if (innermost &&
@@ -46,7 +46,7 @@ void Scopes::refresh() {
       governing_ = &scope;
     }
   }
-  if (logs_.empty()) engine_.set_observer(nullptr);
+  if (logs_.empty() && listener_ == nullptr) engine_.set_observer(nullptr);
 }
 
 void Scopes::update_statistics(bool in_late_backward) {
@@ -79,6 +79,7 @@ void Scopes::attach_log(Scope& scope, std::unique_ptr<logger::LogWriter> log) {
   logs_ = {log.get()};
   engine_.set_observer(this);
   scope.log = std::move(log);
+  scope.ending = logger::Ending::kComplete;
   refresh();
 }
 
@@ -89,8 +90,26 @@ Scope* Scopes::logging_scope() const {
   return open_.empty() ? nullptr : open_.back().get();
 }
 
+void Scopes::end_log(Scope& scope, logger::Ending ending, const Explanation& explanation) {
+  scope.log->end(ending, explanation);
+  refresh();
+}
+
+void Scopes::note_ending(logger::Ending ending) {
+  for (const auto& scope : open_) {
+    if (scope->ending == logger::Ending::kComplete) scope->ending = ending;
+  }
+}
+
+void Scopes::set_listener(engine::Observer* listener) {
+  if (std::exchange(listener_, listener) == listener) return;
+  if (logs_.empty()) engine_.set_observer(listener != nullptr ? this : nullptr);
+}
+
 void Scopes::flush_logs() {
-  for (logger::LogWriter* log : logs_) log->flush();
+  for (const auto& scope : open_) {
+    if (scope->log) scope->log->flush();
+  }
 }
 
 void Scopes::annotate(std::string_view text) {
@@ -99,6 +118,7 @@ void Scopes::annotate(std::string_view text) {
 
 void Scopes::on_event(const engine::Event& event) {
   for (logger::LogWriter* log : logs_) log->on_event(event);
+  if (listener_ != nullptr) listener_->on_event(event);
 }
 
 }  // namespace dtr::runtime

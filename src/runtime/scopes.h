@@ -2,9 +2,11 @@
 
 #include <dtr/stats.h>
 
+#include <exception>
 #include <memory>
 #include <string>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
 #include "cost/profile.h"
@@ -14,9 +16,12 @@
 
 namespace dtr::runtime {
 
+struct Snapshot;
+
 struct Settings {
   engine::Bytes limit = engine::kNoLimit;
   bool automatic = false;  // Whether the limit is what the device had room for.
+  bool minimal = false;    // Whether it is found anew for each step; see Note [The least limit].
   std::string policy = "auto";
   bool strict = true;
   double max_slowdown = 3;
@@ -40,6 +45,16 @@ struct Scope {
   Opener opener;
   Stats stats;
   std::unique_ptr<logger::LogWriter> log;
+  logger::Ending ending = logger::Ending::kComplete;  // Of that log, so far.
+  std::optional<std::int64_t> steps_to_log;           // That are left.
+  int exceptions = std::uncaught_exceptions();        // When it was made.
+  // For its explanation.
+  struct Replays {
+    std::int64_t count = 0;
+    engine::Nanos time = 0;
+  };
+  std::shared_ptr<const Snapshot> snapshot;
+  std::unordered_map<std::string_view, Replays> replays;  // By module.
   // Made by dtr::checkpoint. While it lingers, operators on checkpoint tensors are still recorded.
   bool manual = false;
   bool open = false;
@@ -82,6 +97,13 @@ class Scopes final : private engine::Observer {
   // The tightest of each opener's innermost scope, else the lingering one, else null.
   Scope* governing() const { return any_open() ? governing_ : lingering_.get(); }
 
+  // Calls visit(Scope&) for each scope that what is running now counts for.
+  template <typename Visit>
+  void for_each_counting(Visit visit) const {
+    for (const auto& scope : open_) visit(*scope);
+    if (lingering_ && late_backward_) visit(*lingering_);
+  }
+
   // Adds what has happened since the last call to the scopes that it concerns.
   void update_statistics(bool in_late_backward = false);
   // What the engine does not count; update_statistics takes it from here.
@@ -91,6 +113,11 @@ class Scopes final : private engine::Observer {
   void attach_log(Scope& scope, std::unique_ptr<logger::LogWriter> log);
   // The innermost open scope that has a log, else the innermost, else null.
   Scope* logging_scope() const;
+  void end_log(Scope& scope, logger::Ending ending, const Explanation& explanation);
+  // The open logs will end so, unless they are to end badly already.
+  void note_ending(logger::Ending ending);
+  // Hears the engine's events beside the logs. May be null.
+  void set_listener(engine::Observer* listener);
   void flush_logs();
   void annotate(std::string_view text);
 
@@ -105,6 +132,7 @@ class Scopes final : private engine::Observer {
   Scope* governing_ = nullptr;
   bool late_backward_ = false;
   std::vector<logger::LogWriter*> logs_;
+  engine::Observer* listener_ = nullptr;
   engine::Counters reported_;
   Stats unreported_;
 };

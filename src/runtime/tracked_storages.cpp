@@ -4,11 +4,24 @@
 
 #include "engine/contract.h"
 #include "locking/lock.h"
+#include "replay/recipe.h"
+#include "runtime/modules.h"
+#include "runtime/origins.h"
 #include "runtime/running_kernels.h"
 
 namespace dtr::runtime {
 
 using checkpoint_tensor::Slot;
+
+namespace {
+
+// Whoever knows a better reason corrects it.
+void note_kept(CheckpointStorage& storage, const engine::Value& value) {
+  Origins::instance().note(
+      storage, {.reason = Verdict::kKept, .module = replay::Recipe::of(*value.producer).module});
+}
+
+}  // namespace
 
 void TrackedStorages::on_released(CheckpointStorage& storage) {
   const locking::Lock lock;
@@ -29,6 +42,10 @@ void TrackedStorages::on_exposed(CheckpointStorage& storage) {
                                              value->producer->name == "aten::empty_strided");
   hand_over(storage);
   if (!is_blank) storage.exposed = true;
+  if (Origin* origin = Origins::instance().find(&storage)) {
+    origin->reason = Verdict::kAddressTaken;
+    if (!this_threads_module().label.empty()) origin->module = this_threads_module().label;
+  }
 }
 
 // Null if the storage is plain, as another thread may have made it meanwhile.
@@ -92,6 +109,7 @@ void TrackedStorages::keep_in_place(engine::Value& value) {
   if (value.being_overwritten && !value.consumers.empty()) return hand_over_in_place(value);
   auto storage = Slot::of(value).lock_storage();
   if (!storage) return;  // Another thread is dropping it.
+  note_kept(*storage, value);
   ledger_.keep(value);
   storage->value = nullptr;
   held_.adopt(value, c10::Storage(std::move(storage)));
@@ -101,6 +119,11 @@ void TrackedStorages::keep_in_place(engine::Value& value) {
 void TrackedStorages::hand_over_in_place(engine::Value& value) {
   CheckpointStorage* storage = Slot::of(value).storage();
   DTR_REQUIRE(storage != nullptr && storage->value == &value);
+  // A storage that another thread is dropping cannot be referred to any more.
+  if (auto alive = Slot::of(value).lock_storage()) {
+    note_kept(*alive, value);
+    checkpoint_tensor::drop_later(std::move(alive));
+  }
   storage->value = nullptr;
   Slot::of(value).detach();
   ledger_.hand_over(value);

@@ -1,7 +1,6 @@
 // Why the results of a call can be evicted, or why they stay resident.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -38,25 +37,17 @@ enum class Verdict : std::uint8_t {
   kFellBack,
   kResized,
   kConcurrentWrite,
+  // By what happened later.
+  kAddressTaken,
+  kKept,
+  kCopiedInput,
 };
 
 // In a few words, such as "custom operator".
 std::string_view describe(Verdict verdict);
 
-// The bytes of results, by verdict.
-class VerdictTally {
- public:
-  void add(Verdict verdict, engine::Bytes bytes) {
-    bytes_[static_cast<std::size_t>(verdict)] += bytes;
-  }
-  // The largest amounts that stayed for a reason which a user can act on, as "8 MiB (custom
-  // operator), 2 MiB (paused)". Empty if there are none.
-  std::string summarize() const;
-
-  static constexpr std::size_t kVerdicts = static_cast<std::size_t>(Verdict::kConcurrentWrite) + 1;
-
- private:
-  std::array<engine::Bytes, kVerdicts> bytes_{};
-};
+// What a user can do about it. `op` is the operator whose results stayed.
+std::string remedy(Verdict verdict, std::string_view op);
+bool names_operator(Verdict verdict);
 
 }  // namespace dtr::runtime

@@ -45,7 +45,11 @@ class Command {
         console_.err << "dtr: warning: " << printable(warning) << '\n';
       }
     }
-    if (options_.command == "simulate") return simulate();
+    if (options_.command == "simulate") {
+      return print(workloads_[0].simulate(budget_.value_or(Budget()), options_.policy,
+                                          options_.max_slowdown));
+    }
+    if (options_.command == "lowest") return print(find_lowest(workloads_[0], options_.policy));
     if (options_.command == "check") check();
     if (options_.command == "sweep") print_sweep();
     if (options_.command == "report") report();
@@ -53,9 +57,11 @@ class Command {
   }
 
  private:
-  int simulate() const {
-    const Outcome outcome =
-        workloads_[0].simulate(budget_.value_or(Budget()), options_.policy, options_.max_slowdown);
+  Outcome find_lowest(const Workload& workload, std::string_view policy) const {
+    return workload.find_lowest(policy, options_.max_slowdown_of_lowest);
+  }
+
+  int print(const Outcome& outcome) const {
     if (options_.format == "json") {
       print_json(console_.out, outcome);
     } else {
@@ -65,7 +71,8 @@ class Command {
   }
 
   void check() const {
-    console_.out << printable(options_.logs[0]) << ": ok\n";
+    console_.out << printable(options_.logs[0])
+                 << (workloads_[0].log.partial.empty() ? ": ok\n" : ": readable, but partial\n");
     print_summary(console_.out, workloads_[0]);
   }
 
@@ -77,17 +84,23 @@ class Command {
     } else if (options_.format == "csv") {
       print_csv(text, outcomes);
     } else {
-      print_table(text, outcomes, grid_.budgets.size());
+      std::vector<Outcome> lowest;
+      lowest.reserve(workloads_.size());
+      for (const Workload& workload : workloads_)
+        lowest.push_back(find_lowest(workload, grid_.policies[0]));
+      print_table(text, outcomes, grid_.budgets.size(), lowest);
     }
     write(text.str());
   }
 
-  void report() const {
+  void report() {
+    const Outcome lowest = find_lowest(workloads_[0], options_.policy);
+    if (!options_.has_own_budgets) grid_.budgets = budgets_down_to(lowest);
     const std::vector<Outcome> outcomes = run_grid();
     const Budget budget = budget_.value_or(choose_budget(outcomes, options_.policy));
     const Timeline unlimited(workloads_[0], Budget(), options_.policy, options_.max_slowdown);
     const Timeline limited(workloads_[0], budget, options_.policy, options_.max_slowdown);
-    write(render_report(outcomes, grid_.budgets.size(), unlimited, limited));
+    write(render_report(outcomes, grid_.budgets.size(), unlimited, limited, lowest));
     console_.out << "Wrote " << printable(options_.output) << '\n';
   }
 

@@ -46,7 +46,8 @@ void add_run_options(CLI::App& command, Options& options, const std::string& def
 void add_grid_options(CLI::App& command, Options& options) {
   command
       .add_option("--budgets", options.budgets,
-                  "Sizes or percentages, between commas or spaces; default: 90% to 10%")
+                  "Sizes or percentages, between commas or spaces; default: 90% to 10%, or for a "
+                  "report from the peak to the lowest")
       ->delimiter(',');
   command
       .add_option("--policies", options.policies, "Names, between commas or spaces; default: all")
@@ -75,6 +76,15 @@ std::variant<Options, int> parse_options(int argc, const char* const* argv,
   add_log(simulate, options);
   add_run_options(simulate, options, "no limit");
   add_format_flag(simulate, options, "json", "Print one JSON object, also if the budget fails");
+
+  CLI::App& lowest = *app.add_subcommand("lowest", "Find the lowest budget that completes");
+  add_log(lowest, options);
+  lowest.add_option("--policy", options.policy, "How to choose what to evict")
+      ->capture_default_str();
+  lowest.add_option("--max-slowdown", options.max_slowdown, "The most slowdown to accept")
+      ->default_str("3");
+  lowest.footer(policy_help());
+  add_format_flag(lowest, options, "json", "Print one JSON object, as simulate does");
 
   CLI::App& sweep = *app.add_subcommand("sweep", "Replay logs on a grid of budgets and policies");
   sweep.add_option("LOG", options.logs, "One or more logs")->required();
@@ -110,7 +120,14 @@ std::variant<Options, int> parse_options(int argc, const char* const* argv,
     console.err << app.help();
     return kExitBadInput;
   }
-  options.command = app.get_subcommands().front()->get_name();
+  const CLI::App& command = *app.get_subcommands().front();
+  const auto is_given = [&](const char* name) {
+    const CLI::Option* option = command.get_option_no_throw(name);
+    return option != nullptr && option->count() > 0;
+  };
+  options.command = command.get_name();
+  options.has_own_budgets = is_given("--budgets");
+  if (is_given("--max-slowdown")) options.max_slowdown_of_lowest = options.max_slowdown;
   return options;
 }
 

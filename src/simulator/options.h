@@ -19,7 +19,9 @@ struct Options {
   std::vector<std::string> budgets = {"90%", "80%", "70%", "60%", "50%",
                                       "40%", "30%", "20%", "10%"};
   std::vector<std::string> policies;
+  bool has_own_budgets = false;
   double max_slowdown = kDefaultMaxSlowdown;
+  double max_slowdown_of_lowest = kBudgetsMaxSlowdown;
   unsigned jobs = 1;
   bool progress = false;
   std::string format = "table";

@@ -46,6 +46,7 @@ Json to_json(const Outcome& outcome) {
   };
   const std::string& profile = outcome.workload->log.header.cost_profile;
   if (!profile.empty()) json["cost_profile"] = profile;
+  if (!outcome.workload->log.partial.empty()) json["partial"] = true;
   if (!outcome.ok()) {
     json["failed_operator"] = result.failed_operator;
     json["needed_bytes"] = result.needed_bytes;
@@ -158,11 +159,17 @@ void print_json(std::ostream& out, const Outcome& outcome) {
   out << dump(to_json(outcome)) << '\n';
 }
 
-void print_table(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count) {
-  while (!outcomes.empty()) {
+void print_table(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count,
+                 std::span<const Outcome> lowest) {
+  for (const Outcome& least : lowest) {
     const std::size_t count =
         std::ranges::count(outcomes, outcomes.front().workload, &Outcome::workload);
     print_grid(out, outcomes.first(count), budget_count);
+    if (least.ok()) {
+      out << "The lowest budget is " << format_size(least.limit) << " ("
+          << format_share(least.limit, least.workload->unlimited_peak) << "), at "
+          << table_cell(least) << " with " << least.policy << ".\n";
+    }
     outcomes = outcomes.subspan(count);
     if (!outcomes.empty()) out << '\n';
   }

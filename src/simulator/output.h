@@ -21,7 +21,9 @@ void print_text(std::ostream& out, const Outcome& outcome);
 void print_json(std::ostream& out, const Outcome& outcome);
 
 // These take a sweep's outcomes, in its order.
-void print_table(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count);
+// `lowest` has one outcome for each log.
+void print_table(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count,
+                 std::span<const Outcome> lowest);
 void print_csv(std::ostream& out, std::span<const Outcome> outcomes);
 void print_json(std::ostream& out, std::span<const Outcome> outcomes);
 

@@ -4,10 +4,12 @@
 #include <cmath>
 #include <numeric>
 #include <sstream>
+#include <utility>
 
 #include "engine/sizes.h"
 #include "simulator/output.h"
 #include "simulator/plot.h"
+#include "simulator/report_modules.h"
 #include "simulator/report_style.h"
 #include "simulator/text.h"
 
@@ -26,11 +28,6 @@ std::string colour(std::size_t index) {
 std::string key(std::string_view style, std::string_view name) {
   return "<span class='key " + std::string(style) + "'>" + html_text(shorten(name, kNameLength)) +
          "</span>";
-}
-
-std::string bar_cell(std::string_view style, std::int64_t part, std::int64_t whole) {
-  return "<td class='bar " + std::string(style) +
-         "'><div style='width:" + format_share(part, whole) + "'></div></td>";
 }
 
 // A budget above the unlimited peak does what the peak does.
@@ -78,12 +75,13 @@ std::vector<Bytes> band_sizes(const Holdings& holdings) {
 class Report {
  public:
   Report(std::span<const Outcome> sweep, std::size_t budget_count, const Timeline& unlimited,
-         const Timeline& limited)
+         const Timeline& limited, const Outcome& lowest)
       : sweep_(sweep),
         budget_count_(budget_count),
         unlimited_(unlimited),
         limited_(limited),
         chosen_(limited.outcome()),
+        lowest_(lowest),
         workload_(*chosen_.workload) {
     choose_bands();
   }
@@ -101,14 +99,16 @@ class Report {
         "Slowdown against budget",
         "Time with recomputation, over time without. A line ends where its policy fails: "
         "“no fit” ran out of things to evict, and “thrashed” passed the limit on slowdown.");
-    write_slowdown_plot();
-    write_slowdown_table();
+    write_slowdowns();
+    out_ << render_explanation(workload_.log);
     write_heading("Memory over time",
                   "Colours tell which operator made the tensors that are in memory.");
     write_memory_plots();
-    write_heading("What holds the memory", "At the operator with the highest peak of each run.");
+    write_heading("What holds the memory, by operator",
+                  "At the operator with the highest peak of each run.");
     write_holders();
     write_heading("What is recomputed", "With " + describe_choice() + ".");
+    out_ << render_recomputed_modules(limited_.recomputed_modules(), workload_.base_cost);
     write_recomputed();
     out_ << "</body></html>\n";
     return out_.str();
@@ -159,14 +159,35 @@ class Report {
                format_count(workload_.operators) + " operators");
     write_tile("Slowdown", table_cell(chosen_),
                "with " + describe_budget(chosen_) + ", " + std::string(chosen_.policy));
-    const Outcome& lowest = *std::ranges::min_element(sweep_, {}, [](const Outcome& outcome) {
-      return std::tuple(!outcome.ok(), outcome.limit, outcome.result.recompute_cost);
-    });
-    if (lowest.ok()) {
-      write_tile("Lowest budget met", format_size(std::min(lowest.limit, workload_.unlimited_peak)),
-                 "slowdown " + table_cell(lowest) + ", " + std::string(lowest.policy));
+    if (lowest_.ok()) {
+      write_tile("Lowest budget", format_size(lowest_.limit),
+                 "slowdown " + table_cell(lowest_) + ", " + std::string(lowest_.policy));
     }
     out_ << "</div>\n";
+  }
+
+  // First the policies that people train with, and the paper's on request.
+  void write_slowdowns() {
+    std::vector<Outcome> usual;
+    std::vector<Outcome> others;
+    for (const Outcome& outcome : sweep_) {
+      const std::string_view policy = outcome.policy;
+      const bool is_usual =
+          policy == "auto" || policy == "online" || policy == "plan" || policy == chosen_.policy;
+      (is_usual ? usual : others).push_back(outcome);
+    }
+    if (usual.empty()) usual.swap(others);
+    const auto all = std::exchange(sweep_, usual);
+    write_slowdown_plot();
+    write_slowdown_table();
+    if (!others.empty()) {
+      sweep_ = others;
+      out_ << "<details><summary>The other policies, from the DTR paper</summary>\n";
+      write_slowdown_plot();
+      write_slowdown_table();
+      out_ << "</details>\n";
+    }
+    sweep_ = all;
   }
 
   // Of all policies at one budget; infinite if none completes.
@@ -191,11 +212,17 @@ class Report {
       cap = std::max(cap, 1 + 3 * (least_slowdown(i % budget_count_) - 1));
     }
     if (least < 2) cap = std::min(cap, 2.0);
+    cap = std::max(cap, lowest_.slowdown());  // The plot reaches the lowest budget.
     return 1 + std::max(0.02, std::min(most, cap) - 1) * 1.05;
   }
 
   void write_slowdown_plot() {
-    Plot plot({"budget, as a share of the peak with no limit", 0, 100, "%"},
+    double least = std::min(percent_of_peak(lowest_), 99.0);
+    for (const Outcome& outcome : sweep_) {
+      if (outcome.ok()) least = std::min(least, percent_of_peak(outcome));
+    }
+    Plot plot({"budget, as a share of the peak with no limit",
+               std::max(0.0, least - (100 - least) / 40), 100, "%"},
               {"slowdown", 1, highest_plotted_slowdown(), "×"}, 380);
     const std::size_t policy_count = sweep_.size() / budget_count_;
     // Backwards, so that the first policies lie on top.
@@ -354,6 +381,7 @@ class Report {
   const Timeline& unlimited_;
   const Timeline& limited_;
   const Outcome& chosen_;
+  const Outcome& lowest_;
   const Workload& workload_;
   std::vector<std::string_view> holders_;
   std::vector<Band> bands_;
@@ -361,6 +389,15 @@ class Report {
 };
 
 }  // namespace
+
+std::vector<Budget> budgets_down_to(const Outcome& lowest) {
+  constexpr Bytes kCount = 9;
+  const Bytes step = (lowest.workload->unlimited_peak - lowest.limit) / kCount;
+  std::vector<Budget> budgets;
+  for (Bytes i = step > 0 ? kCount - 1 : 0; i >= 0; --i)
+    budgets.emplace_back(std::to_string(lowest.limit + i * step));
+  return budgets;
+}
 
 Budget choose_budget(std::span<const Outcome> sweep, std::string_view policy) {
   return std::ranges::min_element(sweep, {},
@@ -372,8 +409,9 @@ Budget choose_budget(std::span<const Outcome> sweep, std::string_view policy) {
 }
 
 std::string render_report(std::span<const Outcome> sweep, std::size_t budget_count,
-                          const Timeline& unlimited, const Timeline& limited) {
-  return Report(sweep, budget_count, unlimited, limited).render();
+                          const Timeline& unlimited, const Timeline& limited,
+                          const Outcome& lowest) {
+  return Report(sweep, budget_count, unlimited, limited, lowest).render();
 }
 
 }  // namespace dtr::simulator

@@ -42,6 +42,7 @@ polyline.chosen { stroke-width: 3.5 } polygon, circle { fill: var(--c) }
 table { width: 100%; border-collapse: collapse; font-size: 13.5px; font-variant-numeric: tabular-nums }
 th, td { padding: 5px 8px; border-bottom: 1px solid var(--line); text-align: right; white-space: nowrap }
 th { color: var(--soft); font-weight: 600 } th:first-child, td:first-child { text-align: left }
+td.words, th.words { white-space: normal; text-align: left } summary { margin-top: 14px; cursor: pointer }
 .best { background: var(--best) } .failed { color: var(--soft); font-style: italic }
 .bar { width: 20% } .bar div { height: 11px; border-radius: 2px; background: var(--c) }
 )css";

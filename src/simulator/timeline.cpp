@@ -71,6 +71,20 @@ void Timeline::on_run(std::string_view name, engine::Nanos cost, Bytes peak, boo
   if (!replayed) ++next_event_;
 }
 
+void Timeline::on_replay(const engine::CallInfo& call) {
+  ++modules_[call.module].operators;
+  modules_[call.module].seconds += engine::to_seconds(call.cost);
+}
+
+std::vector<Explanation::Recomputation> Timeline::recomputed_modules() const {
+  std::vector<Explanation::Recomputation> all;
+  all.reserve(modules_.size());
+  for (const auto& [module, sum] : modules_)
+    all.push_back({std::string(module), sum.operators, sum.seconds});
+  std::ranges::sort(all, {}, &Explanation::Recomputation::module);
+  return all;
+}
+
 void Timeline::on_residency(std::string_view producer, Bytes change) {
   changes_.push_back({index_of(producer), change});
 }

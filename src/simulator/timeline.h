@@ -51,6 +51,7 @@ class Timeline final : engine::Probe {
   std::vector<OperatorTotals> operators() const;
   Holdings at_peak(std::span<const std::string_view> names) const;
   std::vector<Column> columns(std::size_t count, std::span<const std::string_view> names) const;
+  std::vector<Explanation::Recomputation> recomputed_modules() const;
   // The starts of backward passes and the log's annotations, in order.
   std::vector<Mark> marks() const;
 
@@ -73,6 +74,7 @@ class Timeline final : engine::Probe {
 
   void on_run(std::string_view name, engine::Nanos cost, engine::Bytes peak,
               bool replayed) override;
+  void on_replay(const engine::CallInfo& call) override;
   void on_residency(std::string_view producer, engine::Bytes change) override;
   std::size_t index_of(std::string_view name);
   Run peak_run() const;
@@ -83,6 +85,7 @@ class Timeline final : engine::Probe {
   std::unordered_map<std::string_view, std::size_t> indices_ = {{"", 0}};
   std::vector<Run> runs_;
   std::vector<Change> changes_;
+  std::unordered_map<std::string_view, Explanation::Recomputation> modules_;
   std::size_t next_event_ = 0;
   engine::Bytes untracked_ = 0;
   double duration_ = 0;

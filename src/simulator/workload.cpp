@@ -4,6 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "engine/lowest.h"
 #include "engine/policy.h"
 
 namespace dtr::simulator {
@@ -96,6 +97,14 @@ Outcome Workload::simulate(const Budget& budget, std::string_view policy, double
                                           .probe = probe,
                                           .foresight = !is_the_recorded_run};
   return {this, options.policy, budget, options.limit, engine::simulate(log.trace, options)};
+}
+
+Outcome Workload::find_lowest(std::string_view policy, double max_slowdown) const {
+  const auto at = [&](engine::Bytes limit) {
+    return simulate(Budget(std::to_string(limit)), policy, max_slowdown);
+  };
+  return at(engine::find_lowest_limit(unlimited_peak,
+                                      [&](engine::Bytes limit) { return at(limit).ok(); }));
 }
 
 }  // namespace dtr::simulator

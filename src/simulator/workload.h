@@ -12,6 +12,9 @@ namespace dtr::simulator {
 // Nobody trains this slowly, and a simulation's own time grows with its slowdown.
 inline constexpr double kDefaultMaxSlowdown = 10;
 
+// What a budget allows by default, and so what a lowest budget is held to.
+inline constexpr double kBudgetsMaxSlowdown = 3;
+
 struct Workload;
 
 // One simulation: what was asked, and what came of it.
@@ -35,6 +38,9 @@ struct Workload {
   // Throws std::invalid_argument if there is no such policy.
   Outcome simulate(const Budget& budget, std::string_view policy, double max_slowdown,
                    engine::Probe* probe = nullptr) const;
+
+  // The simulation at the lowest limit that completes.
+  Outcome find_lowest(std::string_view policy, double max_slowdown) const;
 
   std::string name;
   logger::Log log;

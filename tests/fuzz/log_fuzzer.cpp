@@ -18,7 +18,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     if (size % 61 != 0) return 0;
     const simulator::Timeline unlimited(workload, simulator::Budget(), policy, kMaxSlowdown);
     const std::string page =
-        simulator::render_report({&limited.outcome(), 1}, 1, unlimited, limited);
+        simulator::render_report({&limited.outcome(), 1}, 1, unlimited, limited, limited.outcome());
     if (page.find("<script") != std::string::npos) std::abort();
   } catch (const logger::LogError&) {
     return 0;

@@ -1,12 +1,19 @@
 """Hugging Face's Trainer and Lightning, with nothing added but the budget."""
 
+import pickle
+
 import lightning
 import pytest
 import torch
 import transformers
+from lightning.pytorch.tuner import Tuner
 from limited_training import assert_exact_under_limit, model_state
+from support import room_for
 
+import torch_dtr as dtr
 from examples import huggingface_trainer, lightning_trainer
+from torch_dtr.integrations import lightning as for_lightning
+from torch_dtr.integrations import transformers as for_transformers
 
 
 @pytest.fixture(autouse=True)
@@ -57,3 +64,43 @@ def test_lightning_with_validation_accumulation_clipping_and_saving(tmp_path):
         return train
 
     assert_exact_under_limit(prepare)
+
+
+def test_the_hugging_face_callback_logs_and_lets_the_trainer_find_a_batch_size(tmp_path):
+    config = transformers.GPT2Config(n_layer=4, n_embd=32, n_head=2, vocab_size=128)
+    model, rows = transformers.GPT2LMHeadModel(config), torch.randint(128, (64, 64))
+    trainer = huggingface_trainer.make_trainer(model, rows, str(tmp_path), batch=32, steps=2)
+    trainer.args.auto_find_batch_size, trainer.args.logging_steps = True, 1
+    callback = pickle.loads(pickle.dumps(for_transformers.BudgetCallback(room_for(72))))
+    callback.attach(trainer)
+    trainer.train()
+    assert 4 < trainer._train_batch_size < 32
+    logged = [entry for entry in trainer.state.log_history if "dtr/peak_bytes" in entry]
+    assert (
+        sum(entry["dtr/recomputed_ops"] for entry in logged)
+        == callback.run.stats.recomputed_ops
+        > 0
+    )
+    assert logged[-1]["dtr/peak_bytes"] <= callback.run.stats.limit_bytes
+
+
+@pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+def test_the_lightning_callback_logs_and_lets_the_tuner_find_a_batch_size(tmp_path):
+    class Scalable(lightning_trainer.Classifier):
+        batch_size = 2
+
+        def train_dataloader(self):
+            return lightning_trainer.random_batches(8, size=self.batch_size)
+
+    model = Scalable(depth=8, width=8)
+    callback = pickle.loads(pickle.dumps(for_lightning.BudgetCallback(room_for(40))))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_steps=2, default_root_dir=tmp_path, callbacks=[callback], **quiet
+    )
+    with dtr.budget(room_for(40), device="cpu"):  # The Tuner leaves out the callbacks.
+        size = Tuner(trainer).scale_batch_size(model, steps_per_trial=1, max_trials=8)
+    assert 4 <= size < 64
+    trainer.fit(model)
+    assert trainer.callback_metrics["dtr/recomputed_ops"] > 0
+    assert callback.run.stats.peak_bytes <= callback.run.stats.limit_bytes

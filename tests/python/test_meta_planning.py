@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import torch_dtr as dtr
 from examples import plan_llama_7b as planning
@@ -85,3 +85,21 @@ def test_command_labels_its_answer_as_an_estimate(monkeypatch, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("Estimate for h100-80gb")
     assert lines[-1] == "In 80.0 GiB: fits with no recomputation"
+
+
+def test_a_model_runs_unedited_with_a_mask_autocast_and_fused_adamw():
+    initialize = torch.autocast.__init__
+    with torch.device("meta"):
+        model, tokens = LlamaForCausalLM(small_llama()), torch.zeros(1, 4096, dtype=torch.long)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    before = dtr.memory_allocated("meta")
+    with dtr.budget(None, device="meta") as run:
+        with torch.autocast("cuda", torch.bfloat16):
+            output = model(tokens, attention_mask=torch.ones_like(tokens), labels=tokens)
+        output.loss.backward()
+        optimizer.step()
+        assert (output.logits.dtype, type(output.loss.item())) == (torch.bfloat16, float)
+    one_layers_scores = 4 * 4096 * 4096 * 2
+    assert run.stats.peak_bytes - before < 2 * one_layers_scores
+    assert torch.autocast.__init__ is initialize
+    assert torch._C._len_torch_function_stack() == 0

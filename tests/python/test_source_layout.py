@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[2]
 SOURCES = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".h", ".cpp")]
 # Each may include only itself and those after it.
 LAYERS = ["api", "hooks", "overloads", "runtime", "replay", "checkpoint_tensor", "device", "cost"]
-LAYERS += ["locking", "simulator", "logger", "engine"]
+LAYERS += ["locking", "simulator", "logger", "explanation", "engine"]
 
 
 def test_includes_run_one_way():
@@ -31,6 +31,6 @@ def test_each_cited_note_exists_and_is_listed():
 def test_each_verdict_is_explained_to_users():
     source = (ROOT / "src/runtime/verdict.cpp").read_text()
     limits = (ROOT / "docs/limits.md").read_text()
-    _recorded, *reasons = re.findall(r'^    "(.+)",$', source, re.MULTILINE)
+    _recorded, *reasons = re.findall(r'^    \{"(.+?)",', source, re.MULTILINE)
     assert reasons
     assert [reason for reason in reasons if f"`{reason}`" not in limits] == []

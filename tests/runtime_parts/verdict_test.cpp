@@ -4,16 +4,11 @@
 
 namespace dtr::runtime {
 
-TEST_CASE("a tally names the largest amounts that a user can act on") {
-  VerdictTally tally;
-  tally.add(Verdict::kRecorded, 1 << 30);
-  tally.add(Verdict::kGradient, 1 << 30);
-  CHECK(tally.summarize().empty());
-  tally.add(Verdict::kPaused, 1 << 20);
-  tally.add(Verdict::kCustomOperator, 1 << 20);
-  tally.add(Verdict::kCustomOperator, 1 << 20);
-  CHECK(tally.summarize() == "2.00 MiB (custom operator), 1.00 MiB (paused)");
+TEST_CASE("a remedy names the operator as allow_replay takes it") {
   CHECK(describe(Verdict::kConcurrentWrite) == "input written meanwhile");
+  CHECK_THAT(remedy(Verdict::kCustomOperator, "lib::norm.out"),
+             Catch::EndsWith(R"(dtr.allow_replay("lib::norm"))"));
+  CHECK_FALSE(names_operator(Verdict::kPaused));
 }
 
 }  // namespace dtr::runtime

@@ -171,5 +171,19 @@ TEST_CASE_METHOD(Logs, "A mistake on the command line gets its cause") {
   CHECK(read_file(copy) == read_file(paper));
 }
 
+TEST_CASE_METHOD(Logs, "lowest finds where a log just completes, and a sweep's table shows it") {
+  const json lowest = json::parse(dtr({"lowest", paper, "--json"}).out);
+  const auto bytes = lowest.at("budget_bytes").get<std::int64_t>();
+  CHECK(lowest ==
+        json::parse(dtr({"simulate", paper, "--json", "--budget", std::to_string(bytes)}).out));
+  CHECK(dtr({"simulate", paper, "--budget", std::to_string(bytes * 99 / 100)}).status ==
+        kExitBudgetFailed);
+  CHECK(
+      json::parse(dtr({"lowest", paper, "--json", "--max-slowdown", "1"}).out).at("budget_bytes") ==
+      4100);
+  CHECK_THAT(dtr({"sweep", paper}).out, Contains("The lowest budget is 3.03 KiB"));
+  CHECK_THAT(dtr({"sweep", paper, "--csv"}).out, !Contains("lowest"));
+}
+
 }  // namespace
 }  // namespace dtr::testing

@@ -10,8 +10,17 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def untraced(function: _Function) -> _Function:
     """Covers what the function calls too. Unlike torch.compiler.disable, it imports nothing."""
+    return _skip(function, callees="SKIP")
+
+
+def skipped(function: _Function) -> _Function:
+    """Leaves what the function calls to Dynamo."""
+    return _skip(function, callees="DEFAULT")
+
+
+def _skip(function: _Function, callees: str) -> _Function:
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        actions = frames._FrameAction.SKIP, getattr(frames._FrameAction, callees)
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
     return function

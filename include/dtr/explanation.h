@@ -1,0 +1,40 @@
+#pragma once
+
+#include <dtr/export.h>
+
+#include <cstdint>
+#include <iosfwd>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dtr {
+
+// What held a device's memory at one moment: a budget's peak, or a refusal.
+struct Explanation {
+  struct Holding {
+    // "weights", "gradients", "optimizer state", "activations", "workspace" or "other".
+    std::string kind;
+    std::string module;  // Such as "layers.3.mlp (LlamaMLP)". Empty if none is known.
+    std::string reason;  // Why activations could not be evicted. Empty if they could.
+    std::string remedy;
+    std::int64_t bytes = 0;
+  };
+  struct Recomputation {
+    std::string module;
+    std::int64_t operators = 0;
+    double seconds = 0;
+  };
+
+  std::string device;
+  std::int64_t peak_bytes = 0;                        // The sum of the holdings.
+  std::int64_t requested_bytes = 0;                   // What a refused allocation wanted on top.
+  std::optional<std::int64_t> suggested_limit_bytes;  // After a refusal.
+  std::vector<Holding> holdings;
+  std::vector<Recomputation> recomputed;  // Since the budget opened.
+};
+
+// Prints a few short tables.
+DTR_API std::ostream& operator<<(std::ostream& stream, const Explanation& explanation);
+
+}  // namespace dtr

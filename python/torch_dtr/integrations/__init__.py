@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module imports its framework, so this one imports neither."""

@@ -1,0 +1,28 @@
+"""A budget for Lightning's Trainer."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ._training_budget import TrainingBudget
+
+# The same library is published under two names, and a Trainer takes only its own callbacks.
+if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
+    from lightning.pytorch import Callback
+else:
+    from pytorch_lightning import Callback
+
+
+class BudgetCallback(TrainingBudget, Callback):
+    """Trains under `torch_dtr.budget(limit, **options)`, and logs its statistics as `dtr/...`."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.open(trainer.strategy.root_device)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        pl_module.log_dict(self.take_figures(), batch_size=1)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.close(failed=True)

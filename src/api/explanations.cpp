@@ -1,0 +1,88 @@
+#include "api/explanations.h"
+
+#include "checkpoint_tensor/checkpoint_tensor_impl.h"
+#include "explanation/summary.h"
+#include "locking/lock.h"
+#include "overloads/arguments.h"
+#include "runtime/modules.h"
+#include "runtime/runtime.h"
+
+namespace dtr {
+
+std::ostream& operator<<(std::ostream& stream, const Explanation& explanation) {
+  return stream << explanation::format(explanation);
+}
+
+namespace internal {
+namespace {
+
+using runtime::Kind;
+using runtime::Origin;
+using runtime::Origins;
+
+c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  c10::StorageImpl* storage = checkpoint_tensor::peek_storage(impl);
+  const bool is_plain = overloads::is_ordinary(impl) &&
+                        checkpoint_tensor::CheckpointStorage::tracked(storage) == nullptr;
+  return is_plain ? storage : nullptr;
+}
+
+void note_origin(const at::Tensor& tensor, const Origin& origin) {
+  if (c10::StorageImpl* storage = plain_storage_of(tensor))
+    Origins::instance().note(*storage, origin);
+}
+
+}  // namespace
+
+std::string_view intern_label(std::string_view label) { return engine::intern(label); }
+
+void enter_module(std::string_view label, int modules) {
+  runtime::ModulePosition& position = runtime::this_threads_module();
+  if (position.label.empty()) position = {.modules = modules};
+  ++position.calls;
+  position.label = label;
+}
+
+void return_to_module(std::string_view label) { runtime::this_threads_module().label = label; }
+
+void note_weight(const at::Tensor& weight, std::string_view label, int states, bool is_trained) {
+  const locking::Lock lock;
+  const Origin* known = Origins::instance().find(plain_storage_of(weight));
+  Origin origin =
+      known != nullptr && known->kind == Kind::kWeights ? *known : Origin{Kind::kWeights};
+  if (!label.empty()) origin.module = label;
+  if (states >= 0) origin.states = is_trained ? states : 0;
+  origin.gradients = is_trained ? 1 : 0;
+  if (plain_storage_of(weight) != nullptr && weight.dim() == 2 && weight.is_floating_point()) {
+    origin.rows = static_cast<std::int32_t>(std::min<std::int64_t>(weight.size(0), INT32_MAX));
+  }
+  note_origin(weight, origin);
+}
+
+void note_gradient(const at::Tensor& gradient) {
+  const locking::Lock lock;
+  note_origin(gradient, {Kind::kGradients});
+}
+
+void note_optimizer_state(const at::Tensor& state) {
+  const locking::Lock lock;
+  note_origin(state, {Kind::kOptimizerState});
+}
+
+bool is_noted(const at::Tensor& tensor) {
+  const locking::Lock lock;
+  const c10::StorageImpl* storage = plain_storage_of(tensor);
+  const Origin* origin = Origins::instance().find(storage);
+  return storage == nullptr || (origin != nullptr && origin->kind <= Kind::kOptimizerState);
+}
+
+void note_failure() {
+  const locking::Lock lock;
+  for (runtime::Runtime* runtime : runtime::Runtime::all()) {
+    runtime->scopes().note_ending(logger::Ending::kFailed);
+  }
+}
+
+}  // namespace internal
+}  // namespace dtr

@@ -1,0 +1,35 @@
+#include "runtime/origins.h"
+
+namespace dtr::runtime {
+
+Origins& Origins::instance() {
+  static auto* const origins = new Origins;
+  return *origins;
+}
+
+void Origins::note(c10::StorageImpl& storage, const Origin& origin) {
+  if (entries_.size() >= next_purge_) purge();
+  const c10::weak_intrusive_ptr<c10::StorageImpl> weak(
+      c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
+  const auto [entry, is_new] = entries_.emplace(&storage, Entry{weak, origin});
+  const auto lasts = [](Kind kind) {
+    return kind == Kind::kWeights || kind == Kind::kOptimizerState;
+  };
+  if (!is_new && (lasts(origin.kind) || !lasts(entry->second.origin.kind))) {
+    entry->second.origin = origin;
+  }
+}
+
+Origin* Origins::find(const c10::StorageImpl* storage) {
+  const auto found = entries_.find(storage);
+  return found == entries_.end() ? nullptr : &found->second.origin;
+}
+
+void Origins::purge() {
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    entry = entry->second.storage.expired() ? entries_.erase(entry) : std::next(entry);
+  }
+  next_purge_ = std::max(2 * entries_.size(), entries_.bucket_count() / 4);
+}
+
+}  // namespace dtr::runtime

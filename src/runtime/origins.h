@@ -1,0 +1,57 @@
+// Where plain storages came from, for explanations.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+#include <c10/util/flat_hash_map.h>
+
+#include "runtime/verdict.h"
+
+namespace dtr::runtime {
+
+enum class Kind : std::uint8_t { kWeights, kGradients, kOptimizerState, kActivations, kWorkspace };
+
+struct Origin {
+  Kind kind = Kind::kActivations;
+  Verdict reason = Verdict::kRecorded;  // For activations.
+  // For a weight: how many tensors of its size its gradient and its optimizer will take.
+  std::uint8_t gradients = 0;
+  std::uint8_t states = 0;
+  std::int32_t rows = 0;  // Of a weight that is a matrix.
+  std::string_view module;
+  std::string_view op;
+};
+
+// Of all devices. It keeps no storage alive. Members need the lock.
+class Origins {
+ public:
+  static Origins& instance();
+
+  // A weight or an optimizer's state stays one, whatever is noted of it later.
+  void note(c10::StorageImpl& storage, const Origin& origin);
+  // Null if nothing has been noted.
+  Origin* find(const c10::StorageImpl* storage);
+  std::size_t size() const { return entries_.size(); }
+
+  // Calls visit(const Origin&, Bytes) for each storage that is alive on the device.
+  template <typename Visit>
+  void for_each_on(c10::Device device, Visit visit) {
+    purge();
+    for (const auto& [storage, entry] : entries_) {
+      if (storage->device() != device) continue;
+      visit(entry.origin, static_cast<engine::Bytes>(storage->nbytes()));
+    }
+  }
+
+ private:
+  struct Entry {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps others from taking its address.
+    Origin origin;
+  };
+
+  void purge();
+
+  ska::flat_hash_map<const c10::StorageImpl*, Entry> entries_;
+  std::size_t next_purge_ = 0;
+};
+
+}  // namespace dtr::runtime

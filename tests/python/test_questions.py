@@ -1,0 +1,171 @@
+"""How low and how large, and logs that say when they are partial."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from accelerate.utils import find_executable_batch_size
+from lightning.pytorch.utilities.memory import is_oom_error
+from support import (
+    ROWS,
+    WIDTH,
+    assert_same_bits,
+    batch,
+    budget,
+    dtr_command,
+    gradients,
+    loss_of,
+    network,
+    room_for,
+    run_python,
+)
+
+import torch_dtr as dtr
+
+
+def command(*arguments):
+    return subprocess.run([dtr_command(), *arguments], capture_output=True, text=True, check=True)
+
+
+def step(model, rows=ROWS):
+    model.zero_grad()
+    loss_of(model(torch.ones(rows, WIDTH))).backward()
+
+
+def lowest_limit(model, log):
+    step(model)
+    with budget(None, log=log):
+        step(model)
+    return json.loads(command("lowest", log, "--json").stdout)["budget_bytes"]
+
+
+def test_a_real_run_bears_the_lowest_limit_out(tmp_path):
+    model = network()
+    lowest = lowest_limit(model, tmp_path / "step.log")
+    with budget(int(1.02 * lowest)) as run:
+        step(model)
+    assert run.stats.recomputed_ops > 0
+    with pytest.raises(dtr.BudgetExceeded), budget(lowest - 4 * ROWS * WIDTH * 4):
+        step(model)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("one_budget", [False, True])
+def test_min_settles_near_the_lowest_limit(one_budget, tmp_path):
+    model = network(24 if one_budget else 32)
+    lowest = lowest_limit(model, tmp_path / "step.log")
+    want = [gradient.clone() for gradient in gradients(model)]
+    for _ in range(1 if one_budget else 3):
+        with budget("min"):
+            for _ in range(3 if one_budget else 1):
+                step(model)
+    with budget("min") as run:
+        step(model)
+    assert_same_bits(gradients(model), want)
+    assert run.stats.recomputed_ops > 0
+    assert run.stats.peak_bytes <= min(run.stats.limit_bytes, room_for(1.5) + lowest - room_for(0))
+    assert run.stats.overshoots == 0
+
+
+def test_min_never_refuses_a_step_that_has_grown():
+    model = network()
+    for rows in (64, 64, 4 * ROWS):
+        with budget("min", strict=True) as run:
+            step(model, rows)
+    assert run.stats.peak_bytes > 4 * ROWS * WIDTH * 4
+
+
+def test_largest_finds_the_edge():
+    model, limit = network(4), room_for(12)
+    rows = dtr.largest(lambda n: step(model, n), limit, device="cpu")
+    with budget(limit):
+        step(model, rows)
+    with pytest.raises(dtr.BudgetExceeded), budget(limit):
+        step(model, int(1.06 * rows))
+    assert dtr.largest(lambda n: step(model, n), limit, at_most=100, device="cpu") == 100
+
+
+def test_largest_names_what_is_wrong():
+    with pytest.raises(ValueError, match="strict limit"):
+        dtr.largest(print, None)
+    with pytest.raises(ValueError, match="every size fits"):
+        dtr.largest(lambda n: None, "1GiB", device="cpu")
+    with pytest.raises(dtr.BudgetExceeded):
+        dtr.largest(lambda n: batch(), room_for(0.5), device="cpu")
+
+
+def test_batch_size_finders_know_a_refusal():
+    model, limit = network(4), room_for(12)
+
+    @find_executable_batch_size(starting_batch_size=4 * ROWS)
+    def train(rows):
+        with budget(limit):
+            step(model, rows)
+        return rows
+
+    assert ROWS <= train() < 4 * ROWS
+    with pytest.raises(dtr.BudgetExceeded) as raised, budget(limit):
+        step(model, 4 * ROWS)
+    assert is_oom_error(raised.value)
+
+
+def raises(model):
+    model(batch())
+    raise KeyError
+
+
+def survives_a_refusal(model):
+    with pytest.raises(dtr.BudgetExceeded), budget(room_for(1)):
+        step(model)
+    step(model)
+
+
+@pytest.mark.parametrize(
+    ("program", "cause"),
+    [
+        (step, None),
+        (raises, "failed with an exception"),
+        (survives_a_refusal, "did not fit"),
+        (lambda model: model(batch()), "before the backward pass"),
+    ],
+)
+def test_every_command_warns_of_a_partial_log(program, cause, tmp_path):
+    log = tmp_path / "step.log"
+    try:
+        with budget(None, log=log):
+            program(network(4))
+    except KeyError:
+        pass
+    page = tmp_path / "page.html"
+    for arguments in (["check"], ["simulate"], ["lowest"], ["sweep"], ["report", "-o", page]):
+        said = command(*arguments, log).stderr
+        assert ("partial" in said and cause in said) if cause else said == ""
+    assert ("partial" in page.read_text()) == bool(cause)
+
+
+def test_a_log_that_stops_between_two_lines_is_partial(tmp_path):
+    log = tmp_path / "step.log"
+    with budget(None, log=log):
+        step(network(4))
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-1]))
+    assert "cut off" in command("check", log).stderr
+    assert json.loads(command("simulate", log, "--json").stdout)["partial"]
+
+
+def test_the_launcher_runs_a_module_explains_and_logs_some_steps(tmp_path):
+    (tmp_path / "training.py").write_text("""
+import sys, torch
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU())
+for _ in range(int(sys.argv[2])):
+    model(torch.ones(256, 64)).sum().backward()
+raise SystemExit(f"{__name__} is done")
+""")
+    options = ["--budget=none", "--device=cpu", "--explain", "--log=step.log", "--log-steps=2"]
+    arguments = ["-m", "torch_dtr", *options, "-m", "training", "--steps", 5]
+    done = run_python(*arguments, check=False, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "__main__ is done" in done.stderr
+    assert "(Linear)" in done.stderr
+    assert (tmp_path / "step.log").read_text().count("BACKWARD") == 2
+    assert command("check", tmp_path / "step.log").stderr == ""
