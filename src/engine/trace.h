@@ -30,9 +30,9 @@ struct CallInfo {
   // What a replay allocates first: copies of the untracked tensors that the operator writes.
   Bytes replay_scratch = 0;
   // For readers of a log; the engine ignores these three.
-  std::string_view module;  // Lasts as `name` does.
   Bytes untracked_results = 0;
   std::vector<int> constant_positions;
+  std::string_view module;  // Lasts as `name` does.
 };
 
 struct Event {

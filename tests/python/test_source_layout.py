@@ -1,4 +1,4 @@
-"""The rules that docs/design.md gives for the source."""
+"""The rules that docs/internals/design.md gives for the source."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ def test_includes_run_one_way():
 
 
 def test_each_cited_note_exists_and_is_listed():
-    design, written, cited = (ROOT / "docs/design.md").read_text(), set(), set()
+    design, written, cited = (ROOT / "docs/internals/design.md").read_text(), set(), set()
     for path in SOURCES:
         text = path.read_text()
         for title in re.findall(r"^// Note \[(.+)\]$", text, re.MULTILINE):
