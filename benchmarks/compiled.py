@@ -47,7 +47,11 @@ def _compare(training: Training, backend: str, rounds: int) -> Row:
     partitioner = _compiled_whole(training, backend, _PARTITIONERS_BUDGET)
     compile_once = cache(lambda forward: torch.compile(forward, backend=backend, dynamic=False))
     checkpoint = TimedCheckpoints(training, None, compile_once)
-    peers = {"whole": whole, "partitioner": partitioner, "checkpoint": checkpoint}
+    peers: dict[str, Method] = {
+        "whole": whole,
+        "partitioner": partitioner,
+        "checkpoint": checkpoint,
+    }
     peaks = {}
     for name, method in peers.items():
         training.run(method)
@@ -105,7 +109,9 @@ def _added_within_steps(run: Samples) -> float:
 def _has_same_bits(training: Training, plain: Method, ours: Method) -> bool:
     """Leaves out the gradients that differ between plain steps: Inductor sums some with atomics."""
     *plain_steps, got = (_gradients(training, method) for method in [*[plain] * 3, ours])
-    steady = {i: bits[0] for i, bits in enumerate(zip(*plain_steps, strict=True)) if len({*bits}) == 1}
+    steady = {
+        i: bits[0] for i, bits in enumerate(zip(*plain_steps, strict=True)) if len({*bits}) == 1
+    }
     return bool(got and steady) and all(got[i] == bits for i, bits in steady.items())
 
 

@@ -11,19 +11,13 @@ from matplotlib.ticker import PercentFormatter
 
 from benchmarks.report import Report, Row
 
-_SOURCES = ("checkpoints", "compile", "lowest")
+_SOURCES = ("checkpoints", "lowest")
 
 # By the start of the method's name.
 _STYLES: dict[str, dict[str, Any]] = {
     "dtr": {"label": "torch-dtr", "color": "#0072b2", "marker": "o", "zorder": 3},
     "checkpoint": {"label": "torch.utils.checkpoint", "color": "#d55e00", "marker": "s"},
     "selective": {"label": "selective checkpoint", "color": "#009e73", "marker": "^", "ls": ""},
-    "torch.compile": {
-        "label": "torch.compile budget (against its own time)",
-        "color": "#777777",
-        "marker": "D",
-        "ls": ":",
-    },
 }
 
 
@@ -67,7 +61,7 @@ def _saved_rows(folder: Path, model: str) -> list[Row]:
 
 
 def _points(rows: list[Row], prefix: str) -> list[tuple[float, float]]:
-    # With nothing to free, the two eager curves end at the plain step.
+    # With nothing to free, the two curves end at the plain step.
     prefixes = (prefix, "plain") if prefix in ("dtr", "checkpoint") else prefix
     chosen = [row for row in rows if row["method"].startswith(prefixes) and "time_ratio" in row]
     return sorted((row["growth_share"], row["time_ratio"]) for row in chosen)

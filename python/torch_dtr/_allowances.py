@@ -27,7 +27,7 @@ class Allowances:
 
     def _watch_new_functions(self) -> None:
         def on_subclass(function: Any, **options: Any) -> None:
-            super(torch.autograd.Function, function).__init_subclass__(**options)
+            super(torch.autograd.Function, function).__init_subclass__(**options)  # type: ignore[misc]
             names = function.__name__, f"{function.__module__}.{function.__qualname__}"
             matched = {p for p in self._functions if any(fnmatchcase(name, p) for name in names)}
             if matched and function.forward is not torch.autograd.Function.forward:

@@ -72,7 +72,7 @@ struct Operator {
   std::uint64_t id = 0;  // Grows with the order of first runs.
   int pending_replays = 0;
   int wanted_outputs = 0;
-  int replays = 0;  // So far.
+  int replays = 0;                  // So far.
   mutable std::uint64_t visit = 0;  // See Engine::new_visit.
   std::unique_ptr<Payload> payload;
 };

@@ -1,6 +1,7 @@
 #include "explanation/summary.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iomanip>
 #include <map>
 #include <sstream>
@@ -43,8 +44,7 @@ std::string key_of_reason(const Holding& holding) {
 
 std::string percent(std::int64_t part, std::int64_t whole) {
   const double share = whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
-  return std::to_string(static_cast<int>(100 * share + 0.5)) +
-         "%";  // NOLINT(bugprone-incorrect-roundings)
+  return std::to_string(std::lround(100 * share)) + "%";
 }
 
 }  // namespace

@@ -40,7 +40,8 @@ LibraryQuirks list_library_operators() {
   add_pure({"torchvision::roi_align", "torchvision::roi_pool", "torchvision::ps_roi_align",
             "torchvision::ps_roi_pool", "torchvision::deform_conv2d"});
 
-  // flash-attn 2.7, 2.8 and 3; dropout draws from the default generator. Version 4 has no operators.
+  // flash-attn 2.7, 2.8 and 3; dropout draws from the default generator. Version 4 has no
+  // operators.
   add_pure({"flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward",
             "flash_attn::layer_norm_fwd_impl"});
   table["flash_attn_3::fwd"] = kKnownPure | kWritesAttentionBuffers;

@@ -127,9 +127,10 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     const TypeKind kind = innermost(*argument.type()).kind();
     has_plain_arguments = has_plain_arguments && is_plain(kind);
     const bool is_attention = has(kWritesAttentionBuffers);
-    declared_writes.push_back(has(kTakesArguments) ||
+    declared_writes.push_back(
+        has(kTakesArguments) ||
         (is_attention && (label == "out" || label == "out_" || label == "scheduler_metadata")) ||
-                              (is_written(argument) && !has(kKeepsArguments)));
+        (is_written(argument) && !has(kKeepsArguments)));
     hidden_writes.push_back(
         (has(kWritesStatistics) && (label == "running_mean" || label == "running_var")) ||
         (has(kWritesWorkspace) && (label.starts_with("reserve") || label == "workspace")) ||

@@ -228,8 +228,7 @@ void Limiter::refuse(const std::string& reason, Explanation explanation) {
       "torch_dtr: ", reason, ". Raise the limit to \"",
       spell_suggestion(explanation.suggested_limit_bytes.value_or(0)),
       "\", which should be enough, or let the limit \"min\" find the least. Or use a smaller "
-      "batch, or "
-      "pass strict=False.",
+      "batch, or pass strict=False.",
       intercepted ? ""
                   : " Nothing that this thread computes can be evicted until it opens a budget of "
                     "its own.",

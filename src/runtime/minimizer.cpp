@@ -58,8 +58,7 @@ void Minimizer::on_event(const Event& event) {
 
 void Minimizer::end_step(double max_slowdown) {
   const engine::Trace trace = std::exchange(trace_, {});
-  if (std::exchange(last_id_, 0) == 0) return;
-  if (trace.empty()) return;
+  if (std::exchange(last_id_, 0) == 0 || trace.empty()) return;
   const engine::Bytes peak = engine::simulate(trace, {.policy = "lru"}).peak_bytes;
   const double slowdown = std::min(max_slowdown, kMostSimulatedSlowdown);
   const Likeness likeness{

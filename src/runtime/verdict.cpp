@@ -49,12 +49,10 @@ constexpr auto kDescriptions = std::to_array<Description>({
      "torch.autograd.Function, add: dtr.allow_replay(ThatFunction)"},
     {"kept",
      "It was pinned or used by another thread or stream, or its inputs were overwritten or took "
-     "more "
-     "memory than it does. Drop it before the weights change: del outputs"},
+     "more memory than it does. Drop it before the weights change: del outputs"},
     {"copy of an input",
      "An input was overwritten, freed or shared, so recomputing needs its old bytes. Change it "
-     "only "
-     "after backward(), or read a private copy: dtr.pin(x := x.clone())"},
+     "only after backward(), or read a private copy: dtr.pin(x := x.clone())"},
 });
 static_assert(kDescriptions.size() == static_cast<std::size_t>(Verdict::kCopiedInput) + 1);
 

@@ -72,6 +72,19 @@ TEST_CASE("Version 1 reads as specified") {
   CHECK(log.annotations[0].position == 8);
 }
 
+TEST_CASE("The end of a log gives its explanation, and says whether it is partial") {
+  const std::string text = read_file(fixture("version1_with_end.log"));
+  const logger::Log log = read_text(text);
+  CHECK(log.trace.back().call.module == "fc (Linear)");
+  CHECK(log.explanation.peak_bytes == 1500);
+  REQUIRE(log.explanation.holdings.size() == 2);
+  CHECK(log.explanation.holdings[0].remedy == "del outputs");
+  CHECK(log.annotations.empty());
+  CHECK_THAT(log.partial, Contains("did not fit"));
+  CHECK(read_text(replace_all(text, "refused", "complete")).warnings.empty());
+  CHECK_THAT(read_text(text.substr(0, text.rfind('{'))).partial, Contains("cut off"));
+}
+
 TEST_CASE("The prototype's PIN and CONSTANTS are read, and keys of version 1 need its header") {
   const std::string mutate =
       "{'I':'MUTATE','NAME':'f','ARGS':['w'],'MUTATE':[0],'CONSTANTS':[1],'TIME':1,"

@@ -139,7 +139,7 @@ TEST_CASE_METHOD(Recording,
       REQUIRE(logger::read_log(path).trace.size() == written + 1);
     }
   }
-  writer->flush();
+  writer->end(logger::Ending::kComplete, {});
 
   Trace expected = RandomTrace(seed, 1).make(kLength);
   expected.insert(expected.begin(), {.kind = Kind::kUntracked, .bytes = seed});
@@ -160,7 +160,10 @@ TEST_CASE_METHOD(Recording, "The writer reproduces the fixture of the current ve
     writer->on_event(log.trace[i]);
   }
   writer.reset();
-  CHECK(read_file(path) == read_file(original));
+  // The fixture is older than the END record, which its version allows but does not need.
+  CHECK(read_file(path) ==
+        replace_all(read_file(original), R"("example"})", R"("example","HAS_END":true})") +
+            R"({"INSTRUCTION":"ANNOTATE","ANNOTATION":"END","OUTCOME":"complete"})" + "\n");
 }
 
 TEST_CASE_METHOD(Recording, "An annotation is only ever text") {

@@ -71,16 +71,13 @@ def test_the_hugging_face_callback_logs_and_lets_the_trainer_find_a_batch_size(t
     model, rows = transformers.GPT2LMHeadModel(config), torch.randint(128, (64, 64))
     trainer = huggingface_trainer.make_trainer(model, rows, str(tmp_path), batch=32, steps=2)
     trainer.args.auto_find_batch_size, trainer.args.logging_steps = True, 1
-    callback = pickle.loads(pickle.dumps(for_transformers.BudgetCallback(room_for(72))))
+    callback = pickle.loads(pickle.dumps(for_transformers.BudgetCallback(room_for(24))))
     callback.attach(trainer)
     trainer.train()
     assert 4 < trainer._train_batch_size < 32
     logged = [entry for entry in trainer.state.log_history if "dtr/peak_bytes" in entry]
-    assert (
-        sum(entry["dtr/recomputed_ops"] for entry in logged)
-        == callback.run.stats.recomputed_ops
-        > 0
-    )
+    recomputed = sum(entry["dtr/recomputed_ops"] for entry in logged)
+    assert recomputed == callback.run.stats.recomputed_ops > 0
     assert logged[-1]["dtr/peak_bytes"] <= callback.run.stats.limit_bytes
 
 
@@ -88,6 +85,9 @@ def test_the_hugging_face_callback_logs_and_lets_the_trainer_find_a_batch_size(t
 def test_the_lightning_callback_logs_and_lets_the_tuner_find_a_batch_size(tmp_path):
     class Scalable(lightning_trainer.Classifier):
         batch_size = 2
+
+        def val_dataloader(self):
+            return lightning_trainer.random_batches(1, size=2)
 
         def train_dataloader(self):
             return lightning_trainer.random_batches(8, size=self.batch_size)

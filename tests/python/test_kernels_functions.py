@@ -188,7 +188,8 @@ def test_an_unannounced_write_is_made_safe_or_named():
     with budget(None):
         x = torch.zeros(4096)
         x[7] = 1  # Where no sample of its bytes would show the change.
-        assert dtr.evict(earlier := x + 1)
+        earlier = x + 1
+        assert dtr.evict(earlier)
         make().apply(x)
         with pytest.raises(RuntimeError, match="changed or freed"):
             earlier.sum()

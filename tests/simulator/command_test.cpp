@@ -144,8 +144,11 @@ TEST_CASE_METHOD(Logs, "report is self-contained and keeps names as text") {
 }
 
 TEST_CASE_METHOD(Logs, "report shows the completed budget nearest half the peak") {
-  REQUIRE(dtr({"report", paper, "-o", page}).status == 0);
+  REQUIRE(dtr({"report", paper, "-o", page, "--budgets", "90%,80%,50%"}).status == 0);
   CHECK_THAT(read_file(page), Contains("(80.0%) and the policy auto"));
+  // The default budgets end at the lowest, which is above half.
+  REQUIRE(dtr({"report", paper, "-o", page}).status == 0);
+  CHECK_THAT(read_file(page), Contains("(75.7%) and the policy auto"));
 }
 
 TEST_CASE_METHOD(Logs, "A mistake on the command line gets its cause") {

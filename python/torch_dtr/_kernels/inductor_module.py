@@ -12,8 +12,8 @@ import torch
 
 from .._native import _C
 from .fallback import NotUnderstoodError, warn_once
-from .inductor_kernels import find_kernels
 from .inductor_buffers import FETCH, RELEASE, Released, fetch, rewrite_buffers
+from .inductor_kernels import find_kernels
 
 #: In bytes. Inductor's kernels take it for granted of their inputs.
 ALIGNMENT = 16

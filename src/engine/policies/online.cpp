@@ -18,7 +18,9 @@ double reluctance(const Value& value) { return square(std::max(value.producer->r
 
 }  // namespace
 
-double OnlinePolicy::bound(const Value& value) { return square(reluctance(value) * cost_per_byte(value, 0)); }
+double OnlinePolicy::bound(const Value& value) {
+  return square(reluctance(value) * cost_per_byte(value, 0));
+}
 
 double OnlinePolicy::weight(const Value& value) {
   Nanos own_cost = 0;
@@ -40,8 +42,9 @@ double OnlinePolicy::weight(const Value& value) {
   }
   const double share =
       kLeastShare + static_cast<double>(returning) / static_cast<double>(engine().resident_bytes());
-  return square(reluctance(value) * cost_per_byte(
-      value, static_cast<double>(own_cost) + share * static_cast<double>(shared_cost)));
+  return square(reluctance(value) *
+                cost_per_byte(value, static_cast<double>(own_cost) +
+                                         share * static_cast<double>(shared_cost)));
 }
 
 std::unique_ptr<Policy> make_online() { return std::make_unique<OnlinePolicy>(); }
