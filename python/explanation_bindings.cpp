@@ -78,10 +78,11 @@ void bind_explanations(py::module_& module) {
     sites().push_back({internal::intern_label(label), modules});
     return sites().size() - 1;
   });
-  module.def("note_weight", [](const at::Tensor& weight, std::optional<std::size_t> site,
-                               int states, bool is_trained) {
-    internal::note_weight(weight, site ? sites().at(*site).label : "", states, is_trained);
-  });
+  module.def("note_weight",
+             [](const at::Tensor& weight, std::size_t site, bool is_trained, bool is_looked_up) {
+               internal::note_weight(weight, sites().at(site).label, is_trained, is_looked_up);
+             });
+  module.def("note_optimized_weight", &internal::note_optimized_weight);
   module.def("note_gradient", &internal::note_gradient);
   module.def("note_optimizer_state", &internal::note_optimizer_state);
   module.def("is_noted", &internal::is_noted);

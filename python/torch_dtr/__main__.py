@@ -125,7 +125,7 @@ def main() -> None:
         _run_as_main(options.script, options.is_module, options.arguments)
     except BaseException as ending:
         if is_failure(ending):
-            _C.note_failure()
+            _C.note_failure(None)
             raise
     # An exit handler cannot change the exit status, so a log that is cut short is noticed here.
     try:

@@ -79,7 +79,7 @@ _add_site = cache(_C.add_site)
 
 def _name_tree(root: nn.Module) -> None:
     """A module that is called inside another, but is no part of it, renames nothing."""
-    modules = list(root.named_modules())
+    modules = _list_modules(root)
     renames = _C.current_site() == 0
     for path, module in modules:
         key, kind = id(module), type(module).__name__
@@ -90,14 +90,34 @@ def _name_tree(root: nn.Module) -> None:
                 f"{path} ({kind})" if path else kind, 0 if path else len(modules)
             )
         _first_weights.pop(key, None)
-        for weight in (*module._parameters.values(), *module._buffers.values()):
+        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for weight in (*_own(module, "_parameters"), *_own(module, "_buffers")):
             if isinstance(weight, torch.Tensor):
-                _C.note_weight(_local(weight), _sites[key], -1, weight.requires_grad)
-        for weight in module._parameters.values():
+                _C.note_weight(_local(weight), _sites[key], weight.requires_grad, is_table)
+        for weight in _own(module, "_parameters"):
             if isinstance(weight, nn.Parameter) and weight.is_leaf and weight.grad is not None:
                 _C.note_gradient(_local(weight.grad))
-    if (first := next(root.parameters(), None)) is not None:
+    weights = (weight for _, module in modules for weight in _own(module, "_parameters"))
+    if (first := next((w for w in weights if isinstance(w, torch.Tensor)), None)) is not None:
         _first_weights[id(root)] = weakref.ref(first)
+
+
+def _list_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Like named_modules(), which a model may override, and which needs hashable modules."""
+    found: dict[int, tuple[str, nn.Module]] = {}
+    pending = [("", root)]
+    while pending:
+        path, module = pending.pop()
+        if module is not None and id(module) not in found:
+            found[id(module)] = path, module
+            children = list(vars(module).get("_modules", {}).items())
+            pending += [(f"{path}.{n}" if path else n, child) for n, child in reversed(children)]
+    return list(found.values())
+
+
+def _own(module: nn.Module, table: str) -> list[Any]:
+    """TorchScript's tables have no values()."""
+    return [value for _, value in vars(module).get(table, {}).items()]
 
 
 def _forget(key: int) -> None:
@@ -115,7 +135,7 @@ def note_parameter_group(optimizer: torch.optim.Optimizer, group: dict[str, Any]
     is_sgd = isinstance(optimizer, torch.optim.SGD)
     states = int(bool(group.get("momentum"))) if is_sgd else 3
     for weight in group["params"]:
-        _C.note_weight(_local(weight), None, states, weight.requires_grad)
+        _C.note_optimized_weight(_local(weight), states, weight.requires_grad)
 
 
 def note_optimizer_state(optimizer: torch.optim.Optimizer) -> None:

@@ -66,7 +66,8 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         strict: Default: True, which raises BudgetExceeded where the limit cannot be met. False
             goes over it by little, and warns once.
         log: A file for the simulator. "{rank}" in its name becomes the process's rank.
-        log_steps: Ends the log after so many steps. Default: none.
+        log_steps: Ends the log after so many updates of the optimizer or, without one, backward
+            passes. Default: none.
         max_slowdown: A step that recomputation makes slower than this counts as not meeting the
             limit. Default: 3.
         min_bytes: Smaller results stay plain tensors. Default: 4096, or 64 in a step whose small
@@ -103,7 +104,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
             "log_steps": log_steps,
         }
         self._arguments()  # Mistakes show where they are made.
-        self._open = OpenBlocks[contextlib.ExitStack]()
+        self._open = OpenBlocks[tuple[_C.Budget, contextlib.ExitStack]]()
         self._last: Run | None = None
 
     @property
@@ -131,7 +132,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
     def __enter__(self) -> Run:
         give_postponed_warnings()
         native = _C.Budget(*self._arguments())
-        self._open.push(_accompany(native))
+        self._open.push((native, _accompany(native)))
         self._last = run = Run(native)
         return run
 
@@ -141,9 +142,10 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        native, companions = self._open.pop()
         if is_failure(error):
-            _C.note_failure()
-        _end(self._open.pop())
+            _C.note_failure(native.device())
+        _end(companions)
 
 
 def is_failure(error: BaseException | None) -> bool:

@@ -111,7 +111,7 @@ def _watch_parameter_groups() -> None:
 def _note_uncaught_exception() -> None:
     """For the log of a budget that is never unset."""
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        _C.note_failure()
+        _C.note_failure(None)
 
 
 def _before_update(

@@ -8,6 +8,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 _LOW_PRECISION = frozenset(
     """linear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm addbmm mv addmv addr einsum prelu
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm_cell gru_cell
-    scaled_dot_product_attention multi_head_attention_forward""".split()  # noqa: SIM905
+    lstm gru rnn_tanh rnn_relu scaled_dot_product_attention""".split()  # noqa: SIM905
 )
 _FLOAT32 = frozenset(
     """pow __pow__ __rpow__ __rtruediv__ reciprocal rsqrt exp expm1 log log2 log10 log1p softplus
@@ -36,6 +37,9 @@ _ANSWERS = {
 _ANSWER = "_torch_dtr_answer"  # An attribute of the tensor that holds such a result.
 _LARGEST_FLASH_HEAD = 256
 
+# Autocast casts a weight once in each block. The weight is held so that its id stays its own.
+_cast_weights: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
+
 
 class _AsOnAGpu(TorchFunctionMode):
     def __torch_function__(
@@ -49,16 +53,27 @@ class _AsOnAGpu(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "scaled_dot_product_attention" and first.dim() == 4:
             return _attend(*args, **kwargs)
+        if name == "multi_head_attention_forward":
+            with self:
+                return _without_dispatch(function)(*args, **kwargs)
         if name in {"equal", "allclose", "__contains__"}:
             return name != "__contains__"
         if name in {"__bool__", "item", "is_nonzero"} and hasattr(first, _ANSWER):
             return getattr(first, _ANSWER)
         if name in {"item", "__float__"} and first.is_floating_point():
             return 1.0
+        if name == "__format__" and first.dim() == 0 and first.is_floating_point():
+            return format(1.0, args[1])
         result = function(*args, **kwargs)
         if isinstance(result, torch.Tensor) and (answer := _find_answer(name, args)) is not None:
             setattr(result, _ANSWER, answer)
         return result
+
+
+def _without_dispatch(function: Any) -> Callable[..., Any]:
+    """A copy that goes straight to its body, so that the mode can stay on for what that calls."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def _find_answer(name: str, args: Any) -> bool | None:
@@ -81,7 +96,23 @@ def _find_autocast_dtype(name: str) -> torch.dtype | None:
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     is_eligible = tensor.is_meta and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if is_eligible else tensor
+    if not is_eligible:
+        return tensor
+    is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32 != dtype
+    if not is_weight or torch.compiler.is_compiling() or not torch.is_autocast_cache_enabled():
+        return tensor.to(dtype)
+    if (id(tensor), dtype) not in _cast_weights:
+        with torch.enable_grad():
+            _cast_weights[id(tensor), dtype] = tensor, tensor.to(dtype)
+    return _cast_weights[id(tensor), dtype][1]
+
+
+def _also_ours(clear_autocast_cache: Callable[[], None]) -> Callable[[], None]:
+    def clear_both_caches() -> None:
+        _cast_weights.clear()
+        clear_autocast_cache()
+
+    return clear_both_caches
 
 
 def _attend(
@@ -141,8 +172,10 @@ def _with_meta(list_devices: Callable[[], list[str]]) -> Callable[[], list[str]]
 def _patched() -> Iterator[None]:
     optimizers = sys.modules["torch.optim.optimizer"]
     with contextlib.ExitStack() as stack:
+        stack.callback(_cast_weights.clear)
         for owner, name, wrap in [
             (torch.autocast, "__init__", _autocast_on_any_machine),
+            (torch, "clear_autocast_cache", _also_ours),
             (torch.autograd, "_engine_run_backward", _also_in_backward),
             (optimizers, "_get_fused_kernels_supported_devices", _with_meta),
             (optimizers, "_get_foreach_kernels_supported_devices", _with_meta),

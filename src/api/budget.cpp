@@ -142,7 +142,9 @@ Budget::Budget(const Limit& limit, const Options& options) {
 
 Budget::~Budget() {
   try {
-    if (std::uncaught_exceptions() > scope_->exceptions && scope_->open) internal::note_failure();
+    if (std::uncaught_exceptions() > scope_->exceptions && scope_->open) {
+      internal::note_failure(scope_->device);
+    }
     close();
   } catch (const std::exception& error) {
     TORCH_WARN("torch_dtr: ", error.what());

@@ -33,6 +33,15 @@ void note_origin(const at::Tensor& tensor, const Origin& origin) {
     Origins::instance().note(*storage, origin);
 }
 
+// With what is known of it already.
+Origin origin_of_weight(const at::Tensor& weight, bool is_trained) {
+  const Origin* known = Origins::instance().find(plain_storage_of(weight));
+  Origin origin =
+      known != nullptr && known->kind == Kind::kWeights ? *known : Origin{Kind::kWeights};
+  origin.gradients = is_trained ? 1 : 0;
+  return origin;
+}
+
 }  // namespace
 
 std::string_view intern_label(std::string_view label) { return engine::intern(label); }
@@ -46,17 +55,23 @@ void enter_module(std::string_view label, int modules) {
 
 void return_to_module(std::string_view label) { runtime::this_threads_module().label = label; }
 
-void note_weight(const at::Tensor& weight, std::string_view label, int states, bool is_trained) {
+void note_weight(const at::Tensor& weight, std::string_view label, bool is_trained,
+                 bool is_looked_up) {
   const locking::Lock lock;
-  const Origin* known = Origins::instance().find(plain_storage_of(weight));
-  Origin origin =
-      known != nullptr && known->kind == Kind::kWeights ? *known : Origin{Kind::kWeights};
-  if (!label.empty()) origin.module = label;
-  if (states >= 0) origin.states = is_trained ? states : 0;
-  origin.gradients = is_trained ? 1 : 0;
-  if (plain_storage_of(weight) != nullptr && weight.dim() == 2 && weight.is_floating_point()) {
+  Origin origin = origin_of_weight(weight, is_trained);
+  origin.module = label;
+  if (!is_looked_up && plain_storage_of(weight) != nullptr && weight.dim() == 2 &&
+      weight.is_floating_point()) {
     origin.rows = static_cast<std::int32_t>(std::min<std::int64_t>(weight.size(0), INT32_MAX));
   }
+  note_origin(weight, origin);
+}
+
+void note_optimized_weight(const at::Tensor& weight, int states, bool is_trained) {
+  const locking::Lock lock;
+  Origin origin = origin_of_weight(weight, is_trained);
+  origin.states = is_trained ? states : 0;
+  origin.has_optimizer = is_trained;
   note_origin(weight, origin);
 }
 
@@ -74,13 +89,13 @@ bool is_noted(const at::Tensor& tensor) {
   const locking::Lock lock;
   const c10::StorageImpl* storage = plain_storage_of(tensor);
   const Origin* origin = Origins::instance().find(storage);
-  return storage == nullptr || (origin != nullptr && origin->kind <= Kind::kOptimizerState);
+  return storage == nullptr || (origin != nullptr && runtime::outlasts_steps(origin->kind));
 }
 
-void note_failure() {
+void note_failure(std::optional<c10::Device> device) {
   const locking::Lock lock;
   for (runtime::Runtime* runtime : runtime::Runtime::all()) {
-    runtime->scopes().note_ending(logger::Ending::kFailed);
+    if (!device || runtime->device().id() == *device) runtime->log_endings().note_failure();
   }
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <dtr/export.h>
 
+#include <optional>
 #include <string_view>
 
 namespace dtr::internal {
@@ -14,16 +15,17 @@ DTR_API std::string_view intern_label(std::string_view label);
 DTR_API void enter_module(std::string_view label, int modules);
 DTR_API void return_to_module(std::string_view label);
 
-// An empty label keeps the one that the weight has. `states` is how many tensors of its size an
-// optimizer takes for it, or negative if that is not known.
-DTR_API void note_weight(const at::Tensor& weight, std::string_view label, int states,
-                         bool is_trained);
+// `is_looked_up` is true for an embedding's table, whose rows are no layer's outputs.
+DTR_API void note_weight(const at::Tensor& weight, std::string_view label, bool is_trained,
+                         bool is_looked_up);
+// `states` is how many tensors of the weight's size the optimizer takes for it.
+DTR_API void note_optimized_weight(const at::Tensor& weight, int states, bool is_trained);
 DTR_API void note_gradient(const at::Tensor& gradient);
 DTR_API void note_optimizer_state(const at::Tensor& state);
-// Whether one of those three has been told of the tensor's storage, or it has none.
+// Whether the tensor's storage is known as a weight or an optimizer's state, or it has none.
 DTR_API bool is_noted(const at::Tensor& tensor);
 
-// An exception is leaving a budget, so the open logs end in a partial step.
-DTR_API void note_failure();
+// An exception is leaving a budget, so the open logs of its device, or of all, are partial.
+DTR_API void note_failure(std::optional<c10::Device> device);
 
 }  // namespace dtr::internal

@@ -121,8 +121,8 @@ at::Tensor borrow(const at::Tensor& tensor) {
 at::Tensor with_own_memory(const at::Tensor& tensor) {
   const c10::StorageImpl& storage = dense_storage_of(tensor);
   if (storage.resizable() || !tensor.is_cpu()) return tensor;
-  c10::Storage copy(c10::Storage::use_byte_size_t(), storage.nbytes(), c10::GetAllocator(c10::kCPU),
-                    /*resizable=*/true);
+  c10::Storage copy(c10::Storage::use_byte_size_t(), static_cast<std::int64_t>(storage.nbytes()),
+                    c10::GetAllocator(c10::kCPU), /*resizable=*/true);
   std::copy_n(static_cast<const char*>(storage.data()), storage.nbytes(),
               static_cast<char*>(copy.mutable_data()));
   return lay_over(std::move(copy), tensor, tensor.sizes(), tensor.strides(),

@@ -78,7 +78,13 @@ void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice) 
 }
 
 void on_update_begins() { tell_steps(&runtime::StepTracker::on_update_begins); }
-void on_update_ends() { tell_steps(&runtime::StepTracker::on_update_ends); }
+
+void on_update_ends() {
+  tell_steps(&runtime::StepTracker::on_update_ends);
+  if (!checkpoint_tensor::is_intercepting()) return;
+  const Lock lock;
+  for (Runtime* runtime : Runtime::all()) runtime->log_endings().on_update_ends();
+}
 
 void flush_logs() {
   const Lock lock;

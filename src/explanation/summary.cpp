@@ -92,11 +92,14 @@ std::vector<Line> by_reason(const Explanation& explanation) {
                 [&](const Line& line) { return line.bytes < explanation.peak_bytes / 1000; });
   lines.resize(std::min(lines.size(), kMostReasons));
   for (Line& line : lines) {
-    const std::vector<Line> modules = sum_by(explanation, [&](const Holding& holding) {
-      return key_of_reason(holding) == line.label && !holding.module.empty()
-                 ? generalize(holding.module)
-                 : "";
-    });
+    const auto module_of = [&](const Holding& holding) {
+      return key_of_reason(holding) == line.label ? holding.module : "";
+    };
+    // A few modules are named with their layers' numbers.
+    std::vector<Line> modules = sum_by(explanation, module_of);
+    if (modules.size() > kMostNamed) {
+      modules = sum_by(explanation, [&](const Holding& one) { return generalize(module_of(one)); });
+    }
     for (std::size_t i = 0; i < std::min(modules.size(), kMostNamed); ++i) {
       line.where += (i > 0 ? ", " : "") + modules[i].label;
     }

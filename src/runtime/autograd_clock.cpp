@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -29,6 +30,10 @@ AutogradPosition take_autograd_position() {
 }
 
 bool is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+void call_if_backward_succeeds(std::function<void()> callback) {
+  torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
+}
 
 std::uint64_t next_node_number() { return at::sequence_number::peek(); }
 

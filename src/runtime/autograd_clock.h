@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include <functional>
+
 #include "runtime/step_tracker.h"
 
 namespace dtr::runtime {
@@ -11,6 +13,8 @@ namespace dtr::runtime {
 // that also shows the graphs of subclasses, transforms and custom functions.
 AutogradPosition take_autograd_position();
 bool is_in_backward();
+// REQUIRES: is_in_backward().
+void call_if_backward_succeeds(std::function<void()> callback);
 
 // Autograd numbers each thread's nodes in order; this is the number of the next.
 std::uint64_t next_node_number();

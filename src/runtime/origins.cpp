@@ -12,10 +12,7 @@ void Origins::note(c10::StorageImpl& storage, const Origin& origin) {
   const c10::weak_intrusive_ptr<c10::StorageImpl> weak(
       c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
   const auto [entry, is_new] = entries_.emplace(&storage, Entry{weak, origin});
-  const auto lasts = [](Kind kind) {
-    return kind == Kind::kWeights || kind == Kind::kOptimizerState;
-  };
-  if (!is_new && (lasts(origin.kind) || !lasts(entry->second.origin.kind))) {
+  if (!is_new && (outlasts_steps(origin.kind) || !outlasts_steps(entry->second.origin.kind))) {
     entry->second.origin = origin;
   }
 }

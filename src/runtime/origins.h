@@ -10,13 +10,18 @@ namespace dtr::runtime {
 
 enum class Kind : std::uint8_t { kWeights, kGradients, kOptimizerState, kActivations, kWorkspace };
 
+inline bool outlasts_steps(Kind kind) {
+  return kind == Kind::kWeights || kind == Kind::kOptimizerState;
+}
+
 struct Origin {
   Kind kind = Kind::kActivations;
   Verdict reason = Verdict::kRecorded;  // For activations.
   // For a weight: how many tensors of its size its gradient and its optimizer will take.
   std::uint8_t gradients = 0;
   std::uint8_t states = 0;
-  std::int32_t rows = 0;  // Of a weight that is a matrix.
+  bool has_optimizer = false;
+  std::int32_t rows = 0;  // Of a weight that a layer multiplies by.
   std::string_view module;
   std::string_view op;
 };

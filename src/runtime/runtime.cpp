@@ -99,7 +99,7 @@ void Runtime::close(Scope& scope) {
   ledger_.report();
   census_.expect_peak();
   census_.after_call(0);
-  end_log(scope);
+  log_endings_.end(scope);
   const std::unique_ptr<logger::LogWriter> log = std::move(scope.log);
   scopes_.close(scope);
   first_later_node_ = next_node_number();
@@ -112,7 +112,7 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
   device_.sweep(true);
   const Bytes untracked = ledger_.synchronize();
   // The new file may be the old one, so the old one is finished first.
-  end_log(scope);
+  log_endings_.end(scope);
   std::exception_ptr old_logs_error;
   try {
     if (scope.log) scope.log->flush();
@@ -126,25 +126,10 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
                                      .cost_profile = std::string(
                                          device_.id().is_meta() ? settings().profile->name : ""),
                                      .untracked = untracked}));
+  log_endings_.on_log_begins(scope);
   // A policy that remembered earlier steps would do what the log alone cannot predict.
   use_policy(policy_);
   if (old_logs_error) std::rethrow_exception(old_logs_error);
-}
-
-void Runtime::end_log(Scope& scope) {
-  if (!scope.log || scope.log->has_ended()) return;
-  const bool awaits_backward =
-      scope.ending == logger::Ending::kComplete && steps_.phase() == StepTracker::Phase::kForward;
-  scopes_.end_log(scope, awaits_backward ? logger::Ending::kNoBackward : scope.ending,
-                  census_.explain_peak(scope));
-}
-
-void Runtime::count_logged_step() {
-  std::vector<Scope*> full;
-  scopes_.for_each_counting([&](Scope& scope) {
-    if (scope.log && scope.steps_to_log && --*scope.steps_to_log == 0) full.push_back(&scope);
-  });
-  for (Scope* scope : full) end_log(*scope);
 }
 
 void Runtime::after_fork_in_child() {
@@ -198,6 +183,7 @@ void Runtime::enter(const AutogradPosition& position, bool reads_checkpoints) {
   if (transition.begins_backward) {
     if (placer_) placer_->card().begin_backward();
     ledger_.note_backward();
+    log_endings_.on_backward_begins();
     census_.expect_peak();
   }
   if (!scopes_.any_open()) return enter_lingering(position, reads_checkpoints);
@@ -205,7 +191,7 @@ void Runtime::enter(const AutogradPosition& position, bool reads_checkpoints) {
   history_.trim(transition.begins_step ? History::Moment::kAfterStep
                                        : History::Moment::kBeforeCall);
   if (transition.begins_step) {
-    count_logged_step();
+    log_endings_.on_step_begins();
     begin_step();
   }
   if (transition.begins_forward && placer_) placer_->card().begin_forward();

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "runtime/limiter.h"
+#include "runtime/log_endings.h"
 #include "runtime/minimizer.h"
 #include "runtime/replayer.h"
 
@@ -49,6 +50,7 @@ class Runtime {
   Scopes& scopes() { return scopes_; }
   StepTracker& steps() { return steps_; }
   Census& census() { return census_; }
+  LogEndings& log_endings() { return log_endings_; }
   const Minimizer& minimizer() const { return minimizer_; }
   Limiter& limiter() { return limiter_; }
   // See Note [What follows from gradients].
@@ -60,8 +62,6 @@ class Runtime {
 
   void begin_step();
   void enter_lingering(const AutogradPosition& position, bool reads_checkpoints);
-  void count_logged_step();
-  void end_log(Scope& scope);
   void apply_scopes();
   void use_policy(const std::string& name);
   void stop_if_idle();
@@ -84,6 +84,7 @@ class Runtime {
   Census census_{engine_, device_, scopes_, held_};
   Limiter limiter_{engine_,  device_, scopes_, held_,
                    history_, steps_,  census_, placer_ ? &placer_->card() : nullptr};
+  LogEndings log_endings_{device_.id(), scopes_, steps_, census_};
   Minimizer minimizer_;
   cost::CallStatistics call_statistics_;
   device::StorageSet from_gradients_;

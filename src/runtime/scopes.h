@@ -47,7 +47,8 @@ struct Scope {
   std::unique_ptr<logger::LogWriter> log;
   logger::Ending ending = logger::Ending::kComplete;  // Of that log, so far.
   std::optional<std::int64_t> steps_to_log;           // That are left.
-  int exceptions = std::uncaught_exceptions();        // When it was made.
+  std::int64_t unfinished_backward_passes = 0;        // When that log began.
+  int exceptions = std::uncaught_exceptions();        // When the scope was made.
   // For its explanation.
   struct Replays {
     std::int64_t count = 0;

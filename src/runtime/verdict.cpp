@@ -49,7 +49,8 @@ constexpr auto kDescriptions = std::to_array<Description>({
      "torch.autograd.Function, add: dtr.allow_replay(ThatFunction)"},
     {"kept",
      "It was pinned or used by another thread or stream, or its inputs were overwritten or took "
-     "more memory than it does. Drop it before the weights change: del outputs"},
+     "more memory than it does. Remove a dtr.pin() that is not needed, and drop a result of an "
+     "earlier step before the weights change: del outputs"},
     {"copy of an input",
      "An input was overwritten, freed or shared, so recomputing needs its old bytes. Change it "
      "only after backward(), or read a private copy: dtr.pin(x := x.clone())"},

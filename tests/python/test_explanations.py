@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from support import ACTIVATION, WIDTH, batch, budget, dtr_command, loss_of, network, room_for
+from support import ACTIVATION, ROWS, WIDTH, batch, budget, dtr_command, loss_of, network, room_for
 from torch import nn
 
 import torch_dtr as dtr
@@ -104,6 +104,55 @@ def test_a_refusal_suggests_a_limit_that_works(name):
     with budget(None) as unlimited:
         workload.step(data)
     assert expected < 2 * unlimited.stats.peak_bytes
+
+
+def test_a_large_embedding_does_not_inflate_the_suggestion():
+    model = nn.Sequential(nn.Embedding(2**16, WIDTH), network(8))
+    model[0].requires_grad_(False)
+    tokens = torch.zeros(ROWS, dtype=torch.long)
+    with budget(None) as unlimited:
+        loss_of(model(tokens)).backward()
+    model.zero_grad()
+    with pytest.raises(dtr.BudgetExceeded) as raised, budget(room_for(1)):
+        loss_of(model(tokens)).backward()
+    suggested = raised.value.explanation.to_dict()["suggested_limit_bytes"]
+    assert suggested < 1.5 * unlimited.stats.peak_bytes
+
+
+def test_state_that_an_optimizer_makes_around_a_closure_is_its_state():
+    model = network(8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with budget(None):
+        optimizer.step(lambda: step(model))
+    with budget(None) as run:
+        optimizer.step(lambda: step(model))
+    state = run.explain().to_dict()["by_kind"]["optimizer state"]
+    assert state == pytest.approx(2 * WEIGHTS, rel=0.01)
+
+
+class Unhashable(nn.Linear):
+    def __eq__(self, other):
+        return self is other
+
+    __hash__ = None
+
+
+class HidesParameters(nn.Linear):
+    def parameters(self):
+        raise NotImplementedError
+
+    named_modules = parameters
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make", [Unhashable, HidesParameters, lambda *sizes: torch.jit.script(nn.Linear(*sizes))]
+)
+def test_any_module_that_runs_can_be_named(make):
+    layer = make(WIDTH, WIDTH)
+    with budget(None) as run:
+        loss_of(layer(batch())).backward()
+    assert run.explain().to_dict()["by_kind"]["weights"] == WEIGHTS // 8
 
 
 def test_the_report_explains_and_keeps_names_as_text(tmp_path):

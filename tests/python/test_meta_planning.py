@@ -103,3 +103,38 @@ def test_a_model_runs_unedited_with_a_mask_autocast_and_fused_adamw():
     assert run.stats.peak_bytes - before < 2 * one_layers_scores
     assert torch.autocast.__init__ is initialize
     assert torch._C._len_torch_function_stack() == 0
+
+
+def growth_on_meta(run_step):
+    before = dtr.memory_allocated("meta")
+    with dtr.budget(None, device="meta") as run:
+        run_step()
+    return run.stats.peak_bytes - before
+
+
+def test_torchs_own_transformer_counts_attention_as_a_gpu_would():
+    with torch.device("meta"):
+        layer = torch.nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
+        x = torch.empty(1, 4096, 64)
+    scores = 4 * 4096 * 4096 * 4
+    assert growth_on_meta(lambda: layer(x).sum().backward()) < scores / 4
+
+
+def test_autocast_casts_a_shared_weight_once():
+    layer, x = torch.nn.Linear(1024, 1024, device="meta"), torch.empty(1, 1024, device="meta")
+
+    def forward():
+        with torch.autocast("cuda", torch.bfloat16):
+            y = x
+            for _ in range(16):
+                y = layer(y)
+
+    assert layer.weight.nbytes / 2 <= growth_on_meta(forward) < layer.weight.nbytes
+
+
+def test_an_lstm_follows_autocast_and_a_loss_can_be_formatted():
+    lstm, x = torch.nn.LSTM(8, 8, device="meta"), torch.empty(4, 2, 8, device="meta")
+    with dtr.budget(None, device="meta"), torch.autocast("cuda", torch.float16):
+        output, _ = lstm(x)
+        assert output.dtype == torch.float16
+        assert f"{output.sum():.3f}" == "1.000"

@@ -144,6 +144,39 @@ def test_every_command_warns_of_a_partial_log(program, cause, tmp_path):
     assert ("partial" in page.read_text()) == bool(cause)
 
 
+def test_a_backward_pass_that_fails_makes_a_partial_log_though_the_program_goes_on(tmp_path):
+    log, model = tmp_path / "step.log", network(4)
+    with budget(None, log=log):
+        hidden = model(batch())
+        hidden.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loss_of(hidden).backward()
+    assert "partial" in command("check", log).stderr
+
+
+def test_a_failure_on_another_device_leaves_a_log_whole(tmp_path):
+    log = tmp_path / "step.log"
+    with budget(None, log=log):
+        with pytest.raises(KeyError), dtr.budget(None, device="meta"):
+            raise KeyError
+        step(network(4))
+    assert command("check", log).stderr == ""
+
+
+@pytest.mark.parametrize("updates", [2, 3])
+def test_log_steps_counts_updates_and_ignores_what_fails_after_them(updates, tmp_path):
+    log, model = tmp_path / "step.log", network(2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(KeyError), budget(None, log=log, log_steps=2):
+        for _ in range(updates):
+            for _ in range(3):
+                loss_of(model(batch())).backward()
+            optimizer.step()
+        raise KeyError
+    assert log.read_text().count("BACKWARD") == 6
+    assert command("check", log).stderr == ""
+
+
 def test_a_log_that_stops_between_two_lines_is_partial(tmp_path):
     log = tmp_path / "step.log"
     with budget(None, log=log):

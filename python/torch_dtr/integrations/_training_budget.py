@@ -25,12 +25,12 @@ class TrainingBudget:
         return {**vars(self), "_open": None, "run": None}
 
     def open(self, device: torch.device) -> None:
-        self.close(failed=True)  # A batch-size finder starts again without ending.
+        self.close()  # A batch-size finder starts again without ending.
         scope = budget(self._limit, **{"device": device, **self._options})
         self.run, self._open, self._reported = scope.__enter__(), scope, {}
 
-    def close(self, failed: bool = False) -> None:
-        """Ends the budget, if it is open. After a failure its log says that it is partial."""
+    def close(self, failed: bool = True) -> None:
+        """Ends the budget, if training has not. After a failure its log says that it is partial."""
         scope, self._open = self._open, None
         if scope is not None:
             scope.__exit__(None, RuntimeError() if failed else None, None)

@@ -22,7 +22,7 @@ class BudgetCallback(TrainingBudget, Callback):
         pl_module.log_dict(self.take_figures(), batch_size=1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self.close()
+        self.close(failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.close(failed=True)
+        self.close()

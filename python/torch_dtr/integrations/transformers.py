@@ -28,4 +28,4 @@ class BudgetCallback(TrainingBudget, TrainerCallback):
             state.log_history[-1].update(figures)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.close()
+        self.close(failed=False)
