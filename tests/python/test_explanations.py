@@ -144,10 +144,14 @@ class HidesParameters(nn.Linear):
     named_modules = parameters
 
 
+def scripted(*sizes):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit.script(nn.Linear(*sizes))
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize(
-    "make", [Unhashable, HidesParameters, lambda *sizes: torch.jit.script(nn.Linear(*sizes))]
-)
+@pytest.mark.parametrize("make", [Unhashable, HidesParameters, scripted])
 def test_any_module_that_runs_can_be_named(make):
     layer = make(WIDTH, WIDTH)
     with budget(None) as run:

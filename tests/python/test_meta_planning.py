@@ -129,7 +129,8 @@ def test_autocast_casts_a_shared_weight_once():
             for _ in range(16):
                 y = layer(y)
 
-    assert layer.weight.nbytes / 2 <= growth_on_meta(forward) < layer.weight.nbytes
+    # A meta tensor counts from its first use, so the weight is in the growth too.
+    assert growth_on_meta(forward) == pytest.approx(1.5 * layer.weight.nbytes, rel=0.02)
 
 
 def test_an_lstm_follows_autocast_and_a_loss_can_be_formatted():
