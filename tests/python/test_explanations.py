@@ -1,5 +1,6 @@
 """run.explain(), and what a refusal, a warning and the report say."""
 
+import gc
 import json
 import pickle
 import re
@@ -23,12 +24,26 @@ class TakesAddress(nn.Module):
         return x.sin()
 
 
+@pytest.fixture
+def leftovers():
+    """By kind, as libraries keep the models of earlier tests alive."""
+    gc.collect()
+    with budget(None) as run:
+        batch().sin()
+    return run.explain().to_dict()["by_kind"]
+
+
+def kinds_beyond(leftovers, run):
+    kinds = run.explain().to_dict()["by_kind"]
+    return {kind: kinds[kind] - leftovers[kind] for kind in kinds}
+
+
 def step(model):
     model.zero_grad()
     loss_of(model(batch())).backward()
 
 
-def test_the_peak_by_kind_module_and_reason():
+def test_the_peak_by_kind_module_and_reason(leftovers):
     model = network(8, TakesAddress)
     optimizer = torch.optim.AdamW(model.parameters())
     step(model)
@@ -36,8 +51,8 @@ def test_the_peak_by_kind_module_and_reason():
     with budget(None) as run:
         loss_of(model(batch())).backward()
     found = json.loads(json.dumps(run.explain().to_dict()))
-    kinds = found["by_kind"]
-    assert sum(kinds.values()) == found["peak_bytes"] == run.stats.peak_bytes
+    assert sum(found["by_kind"].values()) == found["peak_bytes"] == run.stats.peak_bytes
+    kinds = kinds_beyond(leftovers, run)
     assert (kinds["weights"], kinds["optimizer state"]) == (WEIGHTS, 2 * WEIGHTS)
     assert WEIGHTS <= kinds["gradients"] <= WEIGHTS + 4 * ACTIVATION
     assert found["by_reason"]["address taken"] == 8 * ACTIVATION
@@ -119,14 +134,14 @@ def test_a_large_embedding_does_not_inflate_the_suggestion():
     assert suggested < 1.5 * unlimited.stats.peak_bytes
 
 
-def test_state_that_an_optimizer_makes_around_a_closure_is_its_state():
+def test_state_that_an_optimizer_makes_around_a_closure_is_its_state(leftovers):
     model = network(8)
     optimizer = torch.optim.AdamW(model.parameters())
     with budget(None):
         optimizer.step(lambda: step(model))
     with budget(None) as run:
         optimizer.step(lambda: step(model))
-    state = run.explain().to_dict()["by_kind"]["optimizer state"]
+    state = kinds_beyond(leftovers, run)["optimizer state"]
     assert state == pytest.approx(2 * WEIGHTS, rel=0.01)
 
 
@@ -152,11 +167,11 @@ def scripted(*sizes):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("make", [Unhashable, HidesParameters, scripted])
-def test_any_module_that_runs_can_be_named(make):
+def test_any_module_that_runs_can_be_named(make, leftovers):
     layer = make(WIDTH, WIDTH)
     with budget(None) as run:
         loss_of(layer(batch())).backward()
-    assert run.explain().to_dict()["by_kind"]["weights"] == WEIGHTS // 8
+    assert kinds_beyond(leftovers, run)["weights"] == WEIGHTS // 8
 
 
 def test_the_report_explains_and_keeps_names_as_text(tmp_path):

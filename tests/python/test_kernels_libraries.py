@@ -72,7 +72,7 @@ def test_llama_with_ligers_kernels(monkeypatch):
     monkeypatch.setattr(interpreter, "_implicit_cvt", convert_floats_too)
     monkeypatch.setattr(rms_norm, "rsqrt", rsqrt)
     config = transformers.LlamaConfig(
-        **{**SMALL, "hidden_size": 16, "num_hidden_layers": 4},
+        **{**SMALL, "hidden_size": 16},
         intermediate_size=256,
         num_attention_heads=1,
     )

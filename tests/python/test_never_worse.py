@@ -184,7 +184,7 @@ def test_paused_results_are_plain_and_their_memory_counts():
             assert not any(map(dtr.is_checkpoint, [output, *kept]))
             assert any(map(dtr.is_evicted, early))
             assert not dtr.is_checkpoint(early[0].add_(1))
-            with pytest.raises(dtr.BudgetExceeded, match=r"\(paused\)"):
+            with pytest.raises(dtr.BudgetExceeded, match="%  paused"):
                 x.repeat(3, 1)
         del kept
         assert dtr.is_checkpoint(x.sin())
