@@ -159,7 +159,8 @@ std::string format(const Explanation& explanation) {
     text << '\n'
          << std::fixed << std::setprecision(1) << std::setw(kNumberWidth - 3) << 1000 * one.seconds
          << " ms" << std::setw(6) << one.operators << "  "
-         << (one.operators == 1 ? "operator in " : "operators in ") << one.module;
+         << (one.operators == 1 ? "operator " : "operators ")
+         << (one.module == kNoModule ? "" : "in ") << one.module;
   }
   return text.str();
 }
