@@ -33,6 +33,7 @@ COMMANDS = {
     "unreached": Command(overhead.unreached, LARGE_MODELS, 30),
     "operators": Command(overhead.operators, (), 100),
     "bookkeeping": Command(overhead.bookkeeping, ("lstm", "treelstm"), 15),
+    "attribution": Command(overhead.attribution, BENCHMARKS, 5),
     "scaling": Command(overhead.scaling, (), 30),
     "log-cost": Command(overhead.log_cost, ("resnet50",), 7),
     "predict": Command(prediction.predict, BENCHMARKS, 3),

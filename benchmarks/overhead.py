@@ -2,11 +2,15 @@
 
 import statistics
 import tempfile
+import timeit
 from argparse import Namespace
 from pathlib import Path
 
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
 from benchmarks import solo
-from benchmarks.measure import UNREACHED_LIMIT, Samples, Subject, budgeted, plain, trainings
+from benchmarks.measure import UNREACHED_LIMIT, Method, Samples, Subject, budgeted, plain, trainings
 from benchmarks.report import Report
 
 _RECORDED_BYTES = 4096  # The smallest result that a budget records by default.
@@ -78,6 +82,36 @@ def bookkeeping(options: Namespace) -> Report:
         report.add(**row)
         report.at_most(f"{training.name}: bookkeeping and search", share, 0.05, ".1%")
     return report
+
+
+def attribution(options: Namespace) -> Report:
+    """What knowing the running module costs. A ratio of two steps is too noisy to show it."""
+    report = Report()
+    seconds_per_call = _seconds_added_to_a_module_call()
+    for training in trainings(options.models, options.size):
+        calls = _count_module_calls(training)
+        steps = training.interleave({"plain": plain}, options.repeats)["plain"].seconds
+        share = calls * seconds_per_call / statistics.median(steps)
+        report.add(model=training.name, calls=calls, added_us=seconds_per_call * 1e6, share=share)
+        report.at_most(f"{training.name}: time added", share, 0.01, ".2%")
+    return report
+
+
+def _seconds_added_to_a_module_call() -> float:
+    model, calls = nn.Sequential(*(nn.Identity() for _ in range(99))), 100
+
+    def seconds(method: Method) -> float:
+        with method():
+            return timeit.timeit(lambda: model(None), number=100) / 100 / calls
+
+    return statistics.median(seconds(budgeted(None)) - seconds(plain) for _ in range(21))
+
+
+def _count_module_calls(subject: Subject) -> int:
+    called = []
+    with register_module_forward_pre_hook(lambda module, _: called.append(module)):
+        subject.run(plain)
+    return len(called)
 
 
 def scaling(options: Namespace) -> Report:
