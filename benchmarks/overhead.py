@@ -92,7 +92,7 @@ def attribution(options: Namespace) -> Report:
         calls = _count_module_calls(training)
         steps = training.interleave({"plain": plain}, options.repeats)["plain"].seconds
         share = calls * seconds_per_call / statistics.median(steps)
-        report.add(model=training.name, calls=calls, added_us=seconds_per_call * 1e6, share=share)
+        report.add(model=training.name, module_calls=calls, added_to_each_us=seconds_per_call * 1e6)
         report.at_most(f"{training.name}: time added", share, 0.01, ".2%")
     return report
 

@@ -184,14 +184,23 @@ Compactor Placer::survey(Bytes request, Bytes pool) {
 bool Placer::clear(Compactor& compactor, device::Window window, Means means) {
   const bool cleared = compactor.clear({&window, 1}, means);
   card_.note_evicted_against_plan(compactor.forced_bytes());
+  restore_claim();
   return cleared;
+}
+
+// A value that has moved may lie in a larger block now, and so in the room that was claimed.
+void Placer::restore_claim() {
+  while (device_.bytes_in_use() > card_.limit() && engine_.evict_one()) {
+  }
 }
 
 // Clears segments of `bytes` in all, for the next flush to give back.
 bool Placer::clear_segments(Bytes bytes, Bytes request) {
   Compactor compactor = survey(request, kLargestSmallBlock + 1);
   const auto windows = device::find_releasable(compactor.segments(), bytes);
-  return !windows.empty() && compactor.clear(windows, Means::kMoveOrEvict);
+  const bool cleared = !windows.empty() && compactor.clear(windows, Means::kMoveOrEvict);
+  restore_claim();
+  return cleared;
 }
 
 Bytes Placer::movable_bytes() const {

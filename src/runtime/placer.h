@@ -37,6 +37,7 @@ class Placer final : public device::Supplier {
 
   Compactor survey(Bytes request, Bytes pool);
   bool clear(Compactor& compactor, device::Window window, Means means = Means::kMoveOrEvict);
+  void restore_claim();
   bool clear_segments(Bytes bytes, Bytes request);
   Bytes movable_bytes() const;
 

@@ -99,6 +99,24 @@ def test_a_first_call_keeps_the_limit_whatever_it_allocates(operation):
     assert run.stats.overshoots == 0
 
 
+def test_values_that_move_to_larger_blocks_keep_the_limit():
+    def empty(size):
+        return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+    torch.cuda.empty_cache()
+    x = torch.empty(11 * MIB // 4 + 128, device="cuda", requires_grad=True)
+    empty(96 * MIB)  # The one segment that could serve the request below.
+    with dtr.budget(None):
+        values = [x.sin() for _ in range(4)]
+        blocks = [empty(12 * MIB) for _ in range(40)]  # Too small to be split for a value.
+        blocks.clear()
+        limit = torch.cuda.memory_allocated() + 95 * MIB
+        with dtr.budget(limit) as run:
+            empty(94 * MIB)
+    assert all(dtr.is_checkpoint(value) for value in values)
+    assert run.stats.peak_bytes <= limit
+
+
 def test_no_interrupt_is_lost_among_new_shapes():
     fired = []
 
