@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "engine/trace.h"
-#include "overloads/arguments.h"
+#include "overloads/overlap.h"
 #include "replay/stack.h"
 
 namespace dtr::overloads {
@@ -56,32 +56,6 @@ OperatorInfo::Arithmetic arithmetic_of(std::string_view name) {
 bool is_set(int position, std::span<const c10::IValue> arguments) {
   return position != OperatorInfo::kAbsent && arguments[position].isBool() &&
          arguments[position].toBool();
-}
-
-// Whether two elements may share an address, as those of unfold's windows do.
-bool may_overlap_itself(const c10::TensorImpl& impl) {
-  if (!is_ordinary(impl) || impl.is_contiguous()) return false;
-  c10::SmallVector<std::pair<std::int64_t, std::int64_t>, 6> dimensions;
-  for (std::int64_t d = 0; d < impl.dim(); ++d) {
-    if (impl.size(d) > 1) dimensions.emplace_back(impl.stride(d), impl.size(d));
-  }
-  std::ranges::sort(dimensions);
-  std::int64_t reach = 0;
-  for (const auto& [stride, size] : dimensions) {
-    if (stride <= reach) return true;
-    reach += stride * (size - 1);
-  }
-  return false;
-}
-
-// PyTorch refuses only the plainest such writes. In the others the last thread to arrive wins.
-bool writes_an_address_twice(const OperatorInfo& info, std::span<const c10::IValue> arguments) {
-  bool found = false;
-  replay::for_each_tensor(arguments, [&](const at::Tensor& tensor, auto place) {
-    found = found || (info.declared_writes[place.argument] &&
-                      may_overlap_itself(*tensor.unsafeGetTensorImpl()));
-  });
-  return found;
 }
 
 // Integers have no rounding, unless the operator is told to compute in another type.
@@ -184,7 +158,7 @@ bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> 
   if (on.is_meta()) return true;
   if (has(kAlwaysRacy)) return false;
   const auto is_serial = [&] { return on.is_cpu() && at::get_num_threads() == 1; };
-  if (is_mutable && writes_an_address_twice(*this, arguments)) return is_serial();
+  if (is_mutable && has_overlapping_writes(*this, arguments)) return is_serial();
   if (quirks < kRacyOnAccelerator) return true;
   const at::Context& context = at::globalContext();
   const bool deterministic =

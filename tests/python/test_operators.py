@@ -11,6 +11,7 @@ import sys
 
 import pytest
 import torch
+from support import assert_same_bits
 
 import torch_dtr
 from benchmarks.operators.comparison import Row, compare
@@ -134,6 +135,12 @@ def test_the_audit_finds_an_undeclared_write():
 
 
 INDICES = torch.zeros(16, dtype=torch.long)
+
+
+def square(x):
+    return x.clone().view(4, 4)
+
+
 RACY = {
     "index_put": lambda x: x.index_put((INDICES,), x, accumulate=True),
     "put": lambda x: x.put(INDICES, x, accumulate=True),
@@ -141,6 +148,9 @@ RACY = {
     "max_unpool": lambda x: torch.nn.functional.max_unpool1d(x[None], INDICES[None], 2),
     "as_strided_scatter": lambda x: x.as_strided_scatter(x.view(4, 4), (4, 4), (1, 1)),
     "overlapping windows": lambda x: x.clone().unfold(0, 4, 2).add_(1),
+    "a product over its factor": lambda x: torch.mm(y := square(x), x.view(4, 4), out=y),
+    "a sum with its transpose": lambda x: (y := square(x)[1:, 1:]).add_(y.t()),
+    "a sum with a shifted slice": lambda x: (y := square(x))[:, 1:].add_(y[:, :-1]),
 }
 
 
@@ -166,6 +176,23 @@ def test_strided_writes_without_overlap_are_replayed_on_threads(set_threads):
     with evict_everything(device="cpu"):
         assert torch_dtr.is_evicted(x.clone()[1:, ::2].t().add_(1))
         assert torch_dtr.is_evicted(x.clone().unfold(1, 3, 3).add_(1))
+
+
+def test_arguments_that_share_a_storage_without_a_race_are_replayed_on_threads(set_threads):
+    def program(x):
+        y = x.clone()
+        y.mul_(y)
+        y[:, :3] *= y[:, 3:]
+        y[:, 1] = y[:, 0]
+        y[2:] += y[0]
+        return y
+
+    set_threads(2)
+    x = torch.randn(4, 6)
+    with evict_everything(device="cpu"):
+        result = program(x)
+        assert torch_dtr.is_evicted(result)
+    assert_same_bits(result, program(x))
 
 
 @pytest.mark.parametrize(

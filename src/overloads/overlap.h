@@ -1,0 +1,11 @@
+#pragma once
+
+#include "overloads/operator_info.h"
+
+namespace dtr::overloads {
+
+// Whether a call may write an address twice, or read one that it writes for another element.
+// PyTorch refuses only the plainest such calls. In the others the order of the threads decides.
+bool has_overlapping_writes(const OperatorInfo& info, std::span<const c10::IValue> arguments);
+
+}  // namespace dtr::overloads
