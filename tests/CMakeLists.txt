@@ -1,8 +1,6 @@
-# Optimizing the tests' own code takes longer than running it.
-add_compile_options(-O0)
-
 add_library(dtr_test_main STATIC catch_main.cpp)
 target_link_libraries(dtr_test_main PUBLIC dtr_catch2 dtr_warnings)
+target_compile_options(dtr_test_main PRIVATE -O0)  # Optimizing Catch2 takes longer than running it.
 
 # Makes one Catch2 program of the sources in a folder.
 function(dtr_test_suite folder)
@@ -26,12 +24,15 @@ target_sources(runtime_parts_tests PRIVATE
                ${src}/device/layout.cpp ${src}/device/page_pool.cpp ${src}/device/system_memory.cpp
                ${src}/runtime/slowdown_meter.cpp ${src}/runtime/step_tracker.cpp
                ${src}/runtime/verdict.cpp)
+target_compile_options(runtime_parts_tests PRIVATE -O0)
 dtr_test_suite(locking dtr_engine)
 target_sources(locking_tests PRIVATE
                engine/checked_driver.cpp ${src}/locking/lock.cpp ${src}/locking/watched_mutex.cpp)
+target_compile_options(locking_tests PRIVATE -O0)
 
 if(DTR_WITH_TORCH)
   dtr_test_suite(runtime dtr::dtr dtr_engine)
+  target_compile_options(runtime_tests PRIVATE -O0)
 endif()
 if(DTR_WITH_TORCH AND DTR_BUILD_PYTHON)
   add_subdirectory(cuda_stand_in)

@@ -1,6 +1,7 @@
 add_library(simulated_device MODULE generator.cpp kernels.cpp memory.cpp streams.cpp)
 target_link_libraries(simulated_device PRIVATE dtr::dtr dtr_warnings)
 target_include_directories(simulated_device PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(simulated_device PRIVATE -O0)  # The CPU's kernels do the work.
 
 # Loading the device makes it the process's accelerator, so its tests get a process of their own.
 add_test(NAME simulated_device WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
