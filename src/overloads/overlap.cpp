@@ -1,7 +1,6 @@
 #include "overloads/overlap.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 
 #include "checkpoint_tensor/byte_range.h"
@@ -11,19 +10,28 @@
 namespace dtr::overloads {
 namespace {
 
-// The stride and the size of each dimension that has several elements.
-using Dimensions = c10::SmallVector<std::pair<std::int64_t, std::int64_t>, 6>;
+struct Operand {
+  const c10::TensorImpl* impl;
+  const c10::StorageImpl* storage;
+  checkpoint_tensor::ByteRange range;
+  int element;  // Its index in a list.
+  bool is_written;
+};
 
-Dimensions dimensions_of(const c10::TensorImpl& impl) {
-  Dimensions dimensions;
+// The stride in bytes and the size of each dimension that has several elements.
+auto dimensions_of(const c10::TensorImpl& impl) {
+  c10::SmallVector<std::pair<std::int64_t, std::int64_t>, 6> dimensions;
+  const auto item = static_cast<std::int64_t>(impl.itemsize());
   for (std::int64_t d = 0; d < impl.dim(); ++d) {
-    if (impl.size(d) > 1) dimensions.emplace_back(impl.stride(d), impl.size(d));
+    if (impl.size(d) > 1) dimensions.emplace_back(impl.stride(d) * item, impl.size(d));
   }
   return dimensions;
 }
 
 // Whether two elements may share an address, as those of unfold's windows do.
-bool may_overlap(Dimensions dimensions) {
+bool may_overlap_itself(const c10::TensorImpl& impl) {
+  if (impl.is_contiguous()) return false;
+  auto dimensions = dimensions_of(impl);
   std::ranges::sort(dimensions);
   std::int64_t reach = 0;
   for (const auto& [stride, size] : dimensions) {
@@ -33,43 +41,70 @@ bool may_overlap(Dimensions dimensions) {
   return false;
 }
 
-bool may_write_into(const OperatorInfo& info, const c10::TensorImpl& target,
-                    const c10::TensorImpl& other) {
-  if (!target.unsafe_storage().is_alias_of(other.unsafe_storage())) return false;
-  const auto written = checkpoint_tensor::ByteRange::viewed_by(target);
-  const auto read = checkpoint_tensor::ByteRange::viewed_by(other);
-  if (written.end <= read.begin || read.end <= written.begin) return false;
-
-  if (target.dtype() != other.dtype() || target.sizes() != other.sizes() ||
-      target.strides() != other.strides()) {
-    return true;
+// How many bytes of each row a view spans, if its storage is read as rows of that length.
+std::int64_t width_in_rows(const c10::TensorImpl& impl, std::int64_t row) {
+  auto width = static_cast<std::int64_t>(impl.itemsize());
+  for (const auto& [stride, size] : dimensions_of(impl)) {
+    if (stride % row != 0) width += stride * (size - 1);
   }
-  const std::int64_t shift = std::abs(target.storage_offset() - other.storage_offset());
+  return width;
+}
+
+// Whether two views interleave without meeting, as y[:, :1] and y[:, 1:] do.
+// REQUIRES: `second` does not begin before `first`.
+bool are_in_separate_columns(const Operand& first, const Operand& second) {
+  DTR_REQUIRE(first.range.begin <= second.range.begin);
+  return std::ranges::any_of(dimensions_of(*first.impl), [&](const auto& dimension) {
+    const std::int64_t row = dimension.first;
+    if (row == 0) return false;
+    const std::int64_t shift = (second.range.begin - first.range.begin) % row;
+    return width_in_rows(*first.impl, row) <= shift &&
+           shift + width_in_rows(*second.impl, row) <= row;
+  });
+}
+
+// Whether each element is read only for its own result, as in y.mul_(y).
+bool is_elementwise_in_place(const OperatorInfo& info, const Operand& a, const Operand& b) {
   // `x[i] += y` ends by copying x[i] onto itself.
-  if (shift == 0) return !info.is_pointwise && info.name != "aten::copy_";
-  // Two equal views at a distance are one view with a further dimension.
-  Dimensions both = dimensions_of(target);
-  both.emplace_back(shift, 2);
-  return may_overlap(std::move(both));
+  const bool is_elementwise =
+      info.is_pointwise || info.name == "aten::copy_" || info.name.starts_with("aten::_foreach_");
+  return is_elementwise && a.is_written != b.is_written && a.element == b.element &&
+         a.range == b.range && a.impl->sizes() == b.impl->sizes() &&
+         dimensions_of(*a.impl) == dimensions_of(*b.impl);
+}
+
+bool may_write_into_another(const OperatorInfo& info, std::span<Operand> operands) {
+  // A foreach call has thousands of operands. In this order only neighbors can meet.
+  std::ranges::sort(operands, {}, [](const Operand& operand) {
+    return std::pair(reinterpret_cast<std::uintptr_t>(operand.storage), operand.range.begin);
+  });
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const Operand& first = operands[i];
+    for (const Operand& second : operands.subspan(i + 1)) {
+      if (second.storage != first.storage || second.range.begin >= first.range.end) break;
+      if ((first.is_written || second.is_written) && !are_in_separate_columns(first, second) &&
+          !is_elementwise_in_place(info, first, second)) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 }  // namespace
 
 bool has_overlapping_writes(const OperatorInfo& info, std::span<const c10::IValue> arguments) {
-  bool found = false;
+  c10::SmallVector<Operand, 4> operands;
+  bool overlaps_itself = false;
   replay::for_each_tensor(arguments, [&](const at::Tensor& tensor, replay::Place place) {
-    const c10::TensorImpl& target = *tensor.unsafeGetTensorImpl();
-    if (found || !info.declared_writes[place.argument] || !is_ordinary(target)) return;
-    found = !target.is_contiguous() && may_overlap(dimensions_of(target));
-    // Other kernels often work in place on purpose, and are trusted to repeat.
-    if (!info.is_builtin) return;
-    replay::for_each_tensor(arguments, [&](const at::Tensor& other, replay::Place other_place) {
-      const c10::TensorImpl& impl = *other.unsafeGetTensorImpl();
-      found = found || (other_place.argument != place.argument && is_ordinary(impl) &&
-                        may_write_into(info, target, impl));
-    });
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    if (!is_ordinary(impl) || impl.numel() == 0) return;
+    const bool is_written = info.declared_writes[place.argument];
+    overlaps_itself = overlaps_itself || (is_written && may_overlap_itself(impl));
+    operands.push_back({&impl, impl.unsafe_storage().unsafeGetStorageImpl(),
+                        checkpoint_tensor::ByteRange::viewed_by(impl), place.element, is_written});
   });
-  return found;
+  return overlaps_itself || (info.is_builtin && may_write_into_another(info, operands));
 }
 
 }  // namespace dtr::overloads

@@ -141,6 +141,12 @@ def square(x):
     return x.clone().view(4, 4)
 
 
+def increment_slices(x, *slices):
+    y = x.clone()
+    torch._foreach_add_([y[part] for part in slices], 1)
+    return y
+
+
 RACY = {
     "index_put": lambda x: x.index_put((INDICES,), x, accumulate=True),
     "put": lambda x: x.put(INDICES, x, accumulate=True),
@@ -151,6 +157,10 @@ RACY = {
     "a product over its factor": lambda x: torch.mm(y := square(x), x.view(4, 4), out=y),
     "a sum with its transpose": lambda x: (y := square(x)[1:, 1:]).add_(y.t()),
     "a sum with a shifted slice": lambda x: (y := square(x))[:, 1:].add_(y[:, :-1]),
+    "a sum with its own column": lambda x: (y := square(x))[:, 1:].add_(y[:, 1:2]),
+    "a copy of its own halves": lambda x: (y := square(x))[:, :2].copy_(y.view(torch.half)[:, 1:3]),
+    "a list with one tensor twice": lambda x: increment_slices(x, slice(8), slice(8)),
+    "a list of shifted slices": lambda x: increment_slices(x, slice(8), slice(4, 12)),
 }
 
 
@@ -185,7 +195,10 @@ def test_arguments_that_share_a_storage_without_a_race_are_replayed_on_threads(s
         y[:, :3] *= y[:, 3:]
         y[:, 1] = y[:, 0]
         y[2:] += y[0]
-        return y
+        y[:, 1:] -= y[:, :1]
+        y[:, :2] = y.view(torch.int16)[:, 4:6]
+        torch._foreach_mul_([y[0], y[1]], [y[0], y[1]])
+        return increment_slices(y.flatten(), slice(0, None, 2), slice(1, None, 2))
 
     set_threads(2)
     x = torch.randn(4, 6)
