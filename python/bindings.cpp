@@ -7,6 +7,7 @@
 #include "api/internal.h"
 #include "explanation_bindings.h"
 #include "foreign_bindings.h"
+#include "api/offloading.h"
 
 namespace {
 
@@ -57,7 +58,7 @@ dtr::Limit to_limit(const std::optional<std::string>& text) {
 auto fields(dtr::Stats& s) {
   return std::tie(s.limit_bytes, s.peak_bytes, s.evictions, s.recomputed_ops, s.overshoots,
                   s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds,
-                  s.reserved_peak_bytes, s.cache_flushes, s.planned_steps);
+                  s.reserved_peak_bytes, s.cache_flushes, s.planned_steps, s.offloaded_bytes, s.transfer_wait_seconds);
 }
 
 py::tuple pickle_stats(dtr::Stats stats) {
@@ -96,6 +97,8 @@ void bind_budgets(py::module_& module) {
       .def_readonly("reserved_peak_bytes", &Stats::reserved_peak_bytes)
       .def_readonly("cache_flushes", &Stats::cache_flushes)
       .def_readonly("planned_steps", &Stats::planned_steps)
+      .def_readonly("offloaded_bytes", &Stats::offloaded_bytes)
+      .def_readonly("transfer_wait_seconds", &Stats::transfer_wait_seconds)
       .def(py::pickle(&pickle_stats, &unpickle_stats))
       .def("__repr__", [](const Stats& stats) { return c10::str(stats); });
 
@@ -109,7 +112,9 @@ void bind_budgets(py::module_& module) {
       .def_readwrite("min_bytes", &Options::min_bytes)
       .def_readwrite("profile", &Options::profile)
       .def_readwrite("replay_nondeterministic", &Options::replay_nondeterministic)
-      .def_readwrite("log_steps", &Options::log_steps);
+      .def_readwrite("log_steps", &Options::log_steps)
+      .def_readwrite("offload", &Options::offload)
+      .def("set_offload_limit", [](Options& options, Text limit) { options.offload_limit = to_limit(limit); });
 
   py::class_<dtr::Budget, std::shared_ptr<dtr::Budget>>(module, "Budget")
       .def(py::init([](Text limit, const Options& options) {
@@ -159,6 +164,17 @@ void bind_tensors(py::module_& module) {
   module.def("history_size", &dtr::internal::history_size);
 }
 
+void bind_offloading(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("offload", &dtr::offload, without_gil);
+  module.def("is_offloading", &dtr::internal::is_offloading);
+  module.def("is_offloadable", &dtr::internal::is_offloadable);
+  module.def("end_loans", &dtr::internal::end_loans, without_gil);
+  module.def("expect_offloadable_state", &dtr::internal::expect_offloadable_state);
+  module.def("view_on_host", &dtr::internal::view_on_host, without_gil);
+  module.def("lay_over_host_storage", &dtr::internal::lay_over_host_storage);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -174,5 +190,6 @@ PYBIND11_MODULE(_C, module) {
   bind_explanations(module);
   bind_budgets(module);
   bind_tensors(module);
+  bind_offloading(module);
   bind_foreign_kernels(module);
 }

@@ -1,7 +1,8 @@
 # The runtime: all that needs torch.
 file(GLOB hot_sources CONFIGURE_DEPENDS
      checkpoint_tensor/*.cpp locking/*.cpp overloads/*.cpp replay/*.cpp runtime/*.cpp)
-file(GLOB sources CONFIGURE_DEPENDS api/*.cpp cost/*.cpp device/*.cpp hooks/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS api/*.cpp cost/*.cpp device/*.cpp hooks/*.cpp
+     transfer/*.cpp)
 list(APPEND sources ${hot_sources})
 add_library(dtr SHARED ${sources})
 add_library(dtr::dtr ALIAS dtr)
@@ -14,7 +15,7 @@ set_source_files_properties(${sources} PROPERTIES UNITY_GROUP rest)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP operators)
 set_source_files_properties(overloads/unboxed.cpp runtime/card.cpp runtime/compactor.cpp
                             runtime/placer.cpp runtime/advisor.cpp runtime/minimizer.cpp
-                            runtime/log_endings.cpp
+                            runtime/log_endings.cpp runtime/offloader.cpp runtime/offloadables.cpp
                             PROPERTIES UNITY_GROUP rest)
 set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_CUDA_INCLUDE_DIRS)

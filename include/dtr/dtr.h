@@ -18,6 +18,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace dtr {
 
@@ -58,6 +59,9 @@ struct Options {
   // false; whether to evict the results of kernels that may give other bits when run again.
   std::optional<bool> replay_nondeterministic;
   std::optional<std::int64_t> log_steps;  // All; the log ends after so many steps.
+  // None; "host" or a folder, to evict also by moving tensors there.
+  std::optional<std::string> offload;
+  std::optional<Limit> offload_limit;  // "auto"; the most bytes to keep there.
 };
 
 // Holds the device's live tensor bytes under a limit, for the operators of the thread that made it
@@ -116,6 +120,11 @@ DTR_API void pin(const at::Tensor& tensor);
 DTR_API bool evict(const at::Tensor& tensor);
 // Evicts all that can be evicted, on all devices, and returns how many storages that was.
 DTR_API std::int64_t evict_all();
+
+// Lets this and later budgets offload these tensors, such as a module's parameters(), if they have
+// Options::offload. Code that takes the address of one keeps it in memory until the next such call,
+// or until the next budget opens.
+DTR_API void offload(const std::vector<at::Tensor>& tensors);
 
 // Ends the current log and starts another. Outside a budget, it names the next budget's log.
 DTR_API void new_log(const std::string& path);

@@ -20,6 +20,7 @@ from ._build_info import VERSION as __version__  # noqa: N811
 from ._explanation import Explanation
 from ._largest import largest
 from ._native import BudgetExceeded, Stats, cmake_prefix_path
+from ._offload import offload
 from ._tensors import allow_replay, checkpoint, decheckpoint, evict, is_checkpoint, is_evicted, pin
 
 _hooks.install()
@@ -42,6 +43,7 @@ __all__ = [
     "largest",
     "memory_allocated",
     "new_log",
+    "offload",
     "paused",
     "pin",
     "set_memory_budget",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import budget
+from . import _offload, budget
 from ._allowances import Allowances
 from ._budget import is_failure
 from ._native import _C
@@ -35,6 +35,15 @@ def _parser() -> argparse.ArgumentParser:
         "--no-strict", action="store_true", help="go over the limit rather than fail"
     )
     parser.add_argument("--max-slowdown", type=float, help="where thrashing begins (default: 3)")
+    parser.add_argument(
+        "--offload", metavar="WHERE", help="also evict by moving: to 'host', or to a folder"
+    )
+    parser.add_argument(
+        "--offload-limit", default="auto", metavar="SIZE", help="the most bytes to keep there"
+    )
+    parser.add_argument(
+        "--offload-optimizer", action="store_true", help="let optimizer state go there too"
+    )
     parser.add_argument(
         "--allow-replay",
         action="append",
@@ -92,6 +101,9 @@ def main() -> None:
         parser.error(f"there is no script {options.script}; to run a module, put -m before it")
     if options.log_steps is not None and options.log is None:
         parser.error("--log-steps needs --log")
+    if options.offload_optimizer and options.offload is None:
+        parser.error("--offload-optimizer needs --offload")
+    _offload.offloads_every_optimizer = options.offload_optimizer
     try:
         allowances = Allowances(options.allow_replay)
         scope = budget(
@@ -102,6 +114,8 @@ def main() -> None:
             log=_log_of_this_rank(options.log),
             log_steps=options.log_steps,
             max_slowdown=options.max_slowdown,
+            offload=options.offload,
+            offload_limit=options.offload_limit,
         )
         run = scope.__enter__()
     except (ValueError, OSError) as error:

@@ -10,6 +10,7 @@ from ._explanation import Explanation
 from ._kernels.fallback import give_postponed_warnings
 from ._kernels.untraced import untraced
 from ._native import _C, Stats
+from ._offload import allow_current_tensors
 from ._openers import OpenBlocks, refuse_lazy
 from ._options import Device, Limit, LogPath, to_device, to_log_path, to_options
 
@@ -75,6 +76,10 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         profile: The device whose speed and memory the meta device stands for. Default: "a100-80gb".
         replay_nondeterministic: Also evict the results of kernels that may give other bits when
             they run again. Default: False.
+        offload: Also evict by moving tensors: to "host" from an accelerator, or to a folder that
+            exists. `torch_dtr.offload` extends that to weights and optimizer state. Default: none.
+        offload_limit: The most bytes to keep there. "auto" is 90% of the disk's free space, or 75%
+            of the host's available memory.
     """
 
     def __init__(
@@ -90,6 +95,8 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         profile: str | None = None,
         replay_nondeterministic: bool | None = None,
         log_steps: int | None = None,
+        offload: LogPath | None = None,
+        offload_limit: Limit = "auto",
     ) -> None:
         self._limit = limit
         self._options: dict[str, Any] = {
@@ -102,6 +109,8 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
             "profile": profile,
             "replay_nondeterministic": replay_nondeterministic,
             "log_steps": log_steps,
+            "offload": offload,
+            "offload_limit": offload_limit,
         }
         self._arguments()  # Mistakes show where they are made.
         self._open = OpenBlocks[tuple[_C.Budget, contextlib.ExitStack]]()
@@ -131,6 +140,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
 
     def __enter__(self) -> Run:
         give_postponed_warnings()
+        allow_current_tensors()
         native = _C.Budget(*self._arguments())
         self._open.push((native, _accompany(native)))
         self._last = run = Run(native)
@@ -185,6 +195,7 @@ def set_memory_budget(limit: Limit, **options: Any) -> Run:
     """Like `budget`, without a block: it holds until the next call, or `unset_memory_budget`."""
     arguments = budget(limit, **options)._arguments()
     unset_memory_budget()
+    allow_current_tensors()
     native = _C.set_memory_budget(*arguments)
     _unscoped.append(_accompany(native))
     return Run(native)

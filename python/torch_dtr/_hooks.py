@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import _kernels
+from . import _kernels, _offload
 from ._attribution import note_optimizer_state, note_parameter_group
 from ._explanation import give_refusals_explanations
 from ._native import _C
@@ -120,6 +120,7 @@ def _before_update(
     if torch.compiler.is_compiling():
         return
     note_optimizer_state(optimizer)
+    _offload.before_update(optimizer)
     # A closure runs the model, whose results must stay evictable.
     if not any(callable(argument) for argument in (*args[1:], *kwargs.values())):
         _C.on_update_begins()
@@ -128,6 +129,7 @@ def _before_update(
 def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not torch.compiler.is_compiling():
         note_optimizer_state(optimizer)
+        _offload.after_update(optimizer)
         _C.on_update_ends()
 
 

@@ -29,6 +29,15 @@ def to_log_path(path: LogPath) -> str:
     return os.fspath(path).replace("{rank}", rank)
 
 
+def to_destination(offload: object) -> str:
+    """A path object names a folder, even one that is called "host"."""
+    if isinstance(offload, os.PathLike):
+        return os.path.join(os.curdir, offload)  # noqa: PTH118  (pathlib would drop the dot)
+    if not isinstance(offload, str):
+        raise TypeError(f"offload cannot be {offload!r}; give 'host' or a folder")
+    return offload
+
+
 def to_limit(limit: Limit) -> str | None:
     """The library reads limits as text, and its error lists the accepted forms."""
     if limit is None or isinstance(limit, str):
@@ -41,11 +50,23 @@ def to_limit(limit: Limit) -> str | None:
 
 
 def to_options(
-    limit: Limit, device: Device, log: LogPath | None, **others: str | float | None
+    limit: Limit,
+    device: Device,
+    log: LogPath | None,
+    offload: LogPath | None = None,
+    offload_limit: Limit = None,
+    **others: str | float | None,
 ) -> tuple[str | None, _C.Options]:
     options = _C.Options()
     options.device = to_device(device)
     options.log = None if log is None else to_log_path(log)
+    options.offload = None if offload is None else to_destination(offload)
+    try:
+        options.set_offload_limit("auto" if offload_limit is None else to_limit(offload_limit))
+    except ValueError:
+        raise ValueError(
+            f"offload_limit cannot be {offload_limit!r}; give a size such as '64GiB', or 'auto'"
+        ) from None
     for name, value in others.items():
         if name == "policy" and value is not None:
             value = str(value)  # noqa: PLW2901  (the library's error lists the policies)

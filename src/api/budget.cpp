@@ -77,7 +77,26 @@ Settings apply(const Options& options, Settings settings) {
     throw std::invalid_argument("min_bytes must not be negative");
   if (options.log_steps.value_or(1) < 1)
     throw std::invalid_argument("log_steps must be at least 1");
+  if (options.offload_limit && options.offload_limit->is_minimal()) {
+    throw std::invalid_argument("offload_limit is a size or 'auto', and cannot be 'min'");
+  }
   return settings;
+}
+
+// `inherited` is the enclosing budget's, if that is on the same device.
+runtime::Offloading choose_offloading(const Options& options, c10::Device device, runtime::Offloading inherited) {
+  runtime::Offloading offloading = std::move(inherited);
+  if (options.offload) {
+    offloading.destination = transfer::open_destination(*options.offload, device);
+    offloading.limit = offloading.destination->automatic_limit();
+  }
+  if (options.offload_limit && !options.offload_limit->is_automatic()) {
+    if (!offloading.destination) {
+      throw std::invalid_argument("offload_limit needs offload, which is 'host' or a folder");
+    }
+    offloading.limit = options.offload_limit->bytes().value_or(engine::kNoLimit);
+  }
+  return offloading;
 }
 
 }  // namespace
@@ -113,15 +132,16 @@ Budget::Budget(const Limit& limit, const Options& options) {
   runtime::discard_failed_backward();
   const Opener opener = this_opener();
   Settings settings;
-  std::optional<c10::Device> named_device = options.device;
+  std::optional<c10::Device> outer_device;
   {
     const Lock lock;
     const Scope* outer = innermost_of(opener);
     settings = apply(options, outer != nullptr ? outer->settings : Settings());
-    if (outer != nullptr && !named_device) named_device = outer->device;
+    if (outer != nullptr) outer_device = outer->device;
   }
-  const c10::Device device = internal::resolve_device(named_device);
+  const c10::Device device = internal::resolve_device(options.device ? options.device : outer_device);
   Runtime& runtime = internal::prepare_runtime(device);
+  settings.offloading = choose_offloading(options, device, device == outer_device ? settings.offloading : runtime::Offloading());
 
   const Lock lock;
   settings.limit = limit.bytes().value_or(engine::kNoLimit);

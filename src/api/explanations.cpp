@@ -6,6 +6,7 @@
 #include "overloads/arguments.h"
 #include "runtime/modules.h"
 #include "runtime/runtime.h"
+#include "api/offloading.h"
 
 namespace dtr {
 
@@ -20,11 +21,12 @@ using runtime::Kind;
 using runtime::Origin;
 using runtime::Origins;
 
+// An offloadable constant counts as plain here.
 c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   c10::StorageImpl* storage = checkpoint_tensor::peek_storage(impl);
-  const bool is_plain = overloads::is_ordinary(impl) &&
-                        checkpoint_tensor::CheckpointStorage::tracked(storage) == nullptr;
+  const auto* ours = checkpoint_tensor::CheckpointStorage::tracked(storage);
+  const bool is_plain = overloads::is_ordinary(impl) && (ours == nullptr || ours->value.load()->offloadable);
   return is_plain ? storage : nullptr;
 }
 
@@ -48,7 +50,10 @@ std::string_view intern_label(std::string_view label) { return engine::intern(la
 
 void enter_module(std::string_view label, int modules) {
   runtime::ModulePosition& position = runtime::this_threads_module();
-  if (position.label.empty()) position = {.modules = modules};
+  if (position.label.empty()) {
+    end_loans();
+    position = {.modules = modules};
+  }
   ++position.calls;
   position.label = label;
 }

@@ -76,11 +76,11 @@ at::Tensor make_blank(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::Sca
 
 at::Tensor reinterpret(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                        std::int64_t further_offset) {
-  const bool is_tracked = CheckpointStorage::tracked(&dense_storage_of(tensor)) != nullptr;
+  const bool is_guarded = CheckpointStorage::guarded(&dense_storage_of(tensor)) != nullptr;
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
   at::Tensor plain =
       lay_over(storage, tensor, sizes, strides, tensor.storage_offset() + further_offset);
-  if (!is_tracked) return plain;
+  if (!is_guarded) return plain;
   const c10::TensorImpl& impl = *plain.unsafeGetTensorImpl();
   return at::Tensor(
       checkpoint_tensor::CheckpointTensorImpl::make(impl, storage, impl.version_counter()));
@@ -88,11 +88,11 @@ at::Tensor reinterpret(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::In
 
 bool is_aligned(const at::Tensor& tensor, std::size_t bytes) {
   c10::StorageImpl& storage = dense_storage_of(tensor);
-  // Each buffer of a checkpoint storage comes from the allocator, and so is aligned.
-  const auto address =
-      CheckpointStorage::tracked(&storage) != nullptr
-          ? 0
-          : reinterpret_cast<std::uintptr_t>(storage._mutable_data_ptr_no_checks().get());
+  const locking::Lock lock;
+  // Each buffer of a checkpoint storage comes from the allocator, and so is aligned but for this.
+  const CheckpointStorage* ours = CheckpointStorage::tracked(&storage);
+  const auto address = ours != nullptr ? checkpoint_tensor::Slot::of(*ours->value).padding
+                                       : reinterpret_cast<std::uintptr_t>(storage._mutable_data_ptr_no_checks().get());
   return (address + tensor.storage_offset() * tensor.itemsize()) % bytes == 0;
 }
 

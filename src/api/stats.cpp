@@ -22,11 +22,13 @@ std::ostream& operator<<(std::ostream& stream, const Stats& stats) {
   row("evictions", stats.evictions);
   row("recomputed operators", stats.recomputed_ops);
   if (stats.planned_steps > 0) row("planned steps", stats.planned_steps);
+  if (stats.offloaded_bytes > 0) row("offloaded", engine::format_size(stats.offloaded_bytes));
   if (stats.overshoots > 0) row("overshoots", stats.overshoots);
   if (stats.retries > 0) row("retries", stats.retries);
   if (stats.cache_flushes > 0) row("cache flushes", stats.cache_flushes);
   row("first runs (s)", stats.compute_seconds);
   row("recomputation (s)", stats.recompute_seconds);
+  if (stats.transfer_wait_seconds > 0) row("awaiting transfers (s)", stats.transfer_wait_seconds);
   row("choosing victims (s)", stats.search_seconds);
   return stream << table.str();
 }

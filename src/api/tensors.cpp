@@ -54,7 +54,7 @@ at::Tensor decheckpoint(const at::Tensor& tensor) {
 bool is_checkpoint(const at::Tensor& tensor) {
   const CheckpointStorage* storage = storage_of(tensor);
   return storage != nullptr && (storage->value != nullptr || storage->kept_by_user) &&
-         checkpoint_tensor::CheckpointTensorImpl::is(*tensor.unsafeGetTensorImpl());
+         checkpoint_tensor::GuardedTensorImpl::is(*tensor.unsafeGetTensorImpl());
 }
 
 bool is_evicted(const at::Tensor& tensor) {
@@ -66,9 +66,10 @@ bool is_evicted(const at::Tensor& tensor) {
 void pin(const at::Tensor& tensor) {
   const Lock lock;
   CheckpointStorage* storage = storage_of(tensor);
-  if (storage == nullptr || storage->value == nullptr) return;
+  if (CheckpointStorage::guarded(storage) == nullptr) return;
   runtime::TrackedStorages::of(*storage).keep(*storage);
   storage->kept_by_user = true;
+  storage->prospect = CheckpointStorage::Prospect::kNone;
 }
 
 bool evict(const at::Tensor& tensor) {

@@ -7,6 +7,9 @@
 
 #include "checkpoint_tensor/references.h"
 #include "engine/graph.h"
+#include <memory>
+#include <thread>
+#include <vector>
 
 namespace dtr::checkpoint_tensor {
 
@@ -23,7 +26,8 @@ class StorageOwner {
 };
 
 // The unit of eviction. Eviction frees the buffer and keeps nbytes, so that views of an evicted
-// tensor can be made and checked. Once it has no value it is a plain storage for good.
+// tensor can be made and checked. Once it has no value it is a plain storage, for good unless it
+// may return as an offloadable constant.
 class CheckpointStorage final : public c10::StorageImpl {
  public:
   // Takes the buffer of `source`.
@@ -41,6 +45,14 @@ class CheckpointStorage final : public c10::StorageImpl {
     return ours != nullptr && ours->value != nullptr ? ours : nullptr;
   }
 
+  // Null unless the storage is tracked or may be again, so that its tensors must be ours.
+  static CheckpointStorage* guarded(c10::StorageImpl* storage) {
+    CheckpointStorage* ours = from(storage);
+    return ours != nullptr && (ours->value != nullptr || ours->prospect != Prospect::kNone) ? ours : nullptr;
+  }
+
+  bool stays_for_good() const { return kept_by_user || is_taken; }
+
   void release_resources() override;
 
   StorageOwner& owner;
@@ -52,8 +64,20 @@ class CheckpointStorage final : public c10::StorageImpl {
   // Its address has left the dispatcher, so it can be written unseen.
   bool exposed = false;
   bool kept_by_user = false;  // Through dtr::pin.
+  bool is_taken = false;      // By an operator or a graph that goes on using it.
   // Its place among the inputs of the call being prepared, if that place holds its value.
   std::size_t input_hint = 0;
+
+  // See Note [Offloadable constants].
+  enum class Prospect : std::uint8_t {
+    kNone,
+    kOnceRead,    // A result that becomes offloadable when an operator next reads it.
+    kAfterLoans,  // The user has asked for it, so it does again whenever it has been exposed.
+  };
+  std::atomic<Prospect> prospect = Prospect::kNone;
+  std::atomic<std::thread::id> prospects_thread;
+  std::vector<std::weak_ptr<void>> borrowing_threads;  // Other ones, each for as long as it runs.
+  std::vector<const c10::TensorImpl*> converted;       // The ConvertedTensorImpls among `tensors`.
 };
 
 }  // namespace dtr::checkpoint_tensor

@@ -23,7 +23,7 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
 // The dispatch keys are left empty here, as `make` copies them with the metadata. If TensorImpl's
 // constructor saw autograd's keys, it would allocate a version counter that `make` then replaces.
 CheckpointTensorImpl::CheckpointTensorImpl(c10::Storage storage, const TensorImpl& like)
-    : TensorImpl(VIEW, std::move(storage), c10::DispatchKeySet(), like.dtype()),
+    : GuardedTensorImpl(VIEW, std::move(storage), c10::DispatchKeySet(), like.dtype()),
       counted_(storage_.unsafeGetStorageImpl()) {
   if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl())) ++ours->tensors;
 }
@@ -40,35 +40,43 @@ void CheckpointTensorImpl::stop_counting() {
   if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl())) --ours->tensors;
 }
 
-bool CheckpointTensorImpl::has_storage() const {
+void CheckpointTensorImpl::attach(CheckpointStorage& storage) {
+  if (counted_ == &storage && peek_storage(*this) == &storage) return;
+  stop_counting();
+  storage_ = c10::Storage(reference_to<c10::StorageImpl>(storage));
+  counted_ = &storage;
+  ++storage.tensors;
+}
+
+bool GuardedTensorImpl::has_storage() const {
   expose();
   return TensorImpl::has_storage();
 }
 
-const c10::Storage& CheckpointTensorImpl::storage() const {
+const c10::Storage& GuardedTensorImpl::storage() const {
   expose();
   return TensorImpl::storage();
 }
 
 // See Note [Access from outside the dispatcher].
-void CheckpointTensorImpl::expose() const {
-  auto* ours = CheckpointStorage::tracked(storage_.unsafeGetStorageImpl());
-  if (ours == nullptr || (ours->kernels > 0 && KernelScope::active())) return;
+void GuardedTensorImpl::expose() const {
+  auto* ours = CheckpointStorage::guarded(storage_.unsafeGetStorageImpl());
+  if (ours == nullptr || ((ours->kernels > 0 || ours->value == nullptr) && KernelScope::active())) return;
   ours->owner.on_exposed(*ours);
 }
 
-c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detach(
+c10::intrusive_ptr<c10::TensorImpl> GuardedTensorImpl::shallow_copy_and_detach(
     const c10::VariableVersion& version, bool allow_metadata_change) const {
   return shallow_copy_and_detach(c10::VariableVersion(version), allow_metadata_change);
 }
 
-c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detach(
+c10::intrusive_ptr<c10::TensorImpl> GuardedTensorImpl::shallow_copy_and_detach(
     c10::VariableVersion&& version, bool allow_metadata_change) const {
   // Subclasses and modes want to see a detach operator, which comes back here without them.
   const bool for_python =
       (is_python_dispatch() || c10::impl::TorchDispatchModeTLS::stack_len() > 0) &&
       !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::Python);
-  if (for_python || CheckpointStorage::tracked(peek_storage(*this)) == nullptr) {
+  if (for_python || CheckpointStorage::guarded(peek_storage(*this)) == nullptr) {
     auto copy = TensorImpl::shallow_copy_and_detach(std::move(version), allow_metadata_change);
     // Whichever way it was made, a plain tensor must not share an evictable storage.
     if (!is(*copy) && peek_storage(*copy) == peek_storage(*this)) expose();
@@ -80,7 +88,7 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::shallow_copy_and_detac
                   ? c10::VariableVersion(c10::VariableVersion::DISABLED)
                   : c10::VariableVersion(0);
   }
-  return make(*this, storage_, std::move(version), allow_metadata_change);
+  return CheckpointTensorImpl::make(*this, storage_, std::move(version), allow_metadata_change);
 }
 
 void CheckpointTensorImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) {

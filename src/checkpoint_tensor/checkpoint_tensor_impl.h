@@ -13,17 +13,9 @@ namespace dtr::checkpoint_tensor {
 // without calling an operator that we see. Each asks has_storage() or storage() first. We cannot
 // know for how long the pointer will be used, or whether for writing, so the storage is recomputed
 // and leaves the engine for good. Whatever was computed from it recomputes the old contents.
-class CheckpointTensorImpl final : public c10::TensorImpl {
+class GuardedTensorImpl : public c10::TensorImpl {
  public:
-  // A tensor laid out like `like` over `storage`, with no autograd history.
-  static c10::intrusive_ptr<TensorImpl> make(const TensorImpl& like, c10::Storage storage,
-                                             c10::VariableVersion version,
-                                             bool allow_metadata_change = true);
-
-  CheckpointTensorImpl(c10::Storage storage, const TensorImpl& like);
-  ~CheckpointTensorImpl() override;
-
-  static bool is(const TensorImpl& impl) { return &typeid(impl) == &typeid(CheckpointTensorImpl); }
+  static bool is(const TensorImpl& impl);
 
   bool has_storage() const override;
   const c10::Storage& storage() const override;
@@ -33,18 +25,62 @@ class CheckpointTensorImpl final : public c10::TensorImpl {
                                                          bool allow_metadata_change) const override;
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool allow_metadata_change) const override;
+
+  // Lays the tensor over this storage, as one of its `tensors`. REQUIRES: the lock is held, and the
+  // caller holds the storage that it has now.
+  virtual void attach(CheckpointStorage& storage) = 0;
+
+ protected:
+  using TensorImpl::TensorImpl;
+
+ private:
+  void expose() const;
+};
+
+// One that we have made.
+class CheckpointTensorImpl final : public GuardedTensorImpl {
+ public:
+  // A tensor laid out like `like` over `storage`, with no autograd history.
+  static c10::intrusive_ptr<TensorImpl> make(const TensorImpl& like, c10::Storage storage,
+                                             c10::VariableVersion version,
+                                             bool allow_metadata_change = true);
+
+  CheckpointTensorImpl(c10::Storage storage, const TensorImpl& like);
+  ~CheckpointTensorImpl() override;
+
+  void attach(CheckpointStorage& storage) override;
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override;
 
   void release_resources() override;
 
  private:
   const char* tensorimpl_type_name() const override { return "CheckpointTensorImpl"; }
-  void expose() const;
   void stop_counting();
 
   // The storage whose `tensors` includes this one. storage_ may have been replaced since.
   const c10::StorageImpl* counted_;
 };
+
+// One that PyTorch has made, such as a weight. Autograd, optimizers and DDP all know it by its
+// address, so it changes its class where it is. That is why this class may have no fields.
+class ConvertedTensorImpl final : public GuardedTensorImpl {
+ public:
+  // REQUIRES: `impl` is guarded already, or of the class TensorImpl itself.
+  static GuardedTensorImpl& convert(TensorImpl& impl);
+  ~ConvertedTensorImpl() override;
+
+  void attach(CheckpointStorage& storage) override;
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override;
+  void release_resources() override;
+
+ private:
+  ConvertedTensorImpl();
+  void stop_counting();
+};
+
+inline bool GuardedTensorImpl::is(const TensorImpl& impl) {
+  return &typeid(impl) == &typeid(CheckpointTensorImpl) || &typeid(impl) == &typeid(ConvertedTensorImpl);
+}
 
 // The tensor's storage, without the effects of asking for it. Null if it has none.
 inline c10::StorageImpl* peek_storage(const c10::TensorImpl& impl) {

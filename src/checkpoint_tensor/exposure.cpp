@@ -22,9 +22,7 @@ const at::MapAllocator* mapping_of(c10::StorageImpl& storage) {
 }
 
 bool is_loaded_weight(const at::TensorBase& tensor, Reading reading) {
-  const auto* mapping = mapping_of(*peek_storage(*tensor.unsafeGetTensorImpl()));
-  constexpr int kShared = at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM;
-  if (mapping == nullptr || (mapping->flags() & kShared) != 0) return false;
+  if (!is_in_private_mapping(*peek_storage(*tensor.unsafeGetTensorImpl()))) return false;
   return reading.may_be_a_weight ||
          (tensor.requires_grad() && (tensor.is_view() ? tensor._base() : tensor).is_leaf());
 }
@@ -49,6 +47,14 @@ bool is_exposed(const at::TensorBase& tensor, Reading reading) {
 }
 
 void note_exposed(c10::StorageImpl& storage) { noted_as_exposed().insert(storage); }
+
+bool is_noted_as_exposed(const c10::StorageImpl& storage) { return noted_as_exposed().contains(&storage); }
+
+bool is_in_private_mapping(c10::StorageImpl& storage) {
+  const auto* mapping = mapping_of(storage);
+  constexpr int kShared = at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM;
+  return mapping != nullptr && (mapping->flags() & kShared) == 0;
+}
 
 void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice) {
   const c10::DataPtr& data = slice.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();

@@ -30,6 +30,10 @@ bool is_exposed(const at::TensorBase& tensor, Reading reading);
 
 // For a way out that leaves no trace on the storage, such as DLPack, or a write that was found out.
 void note_exposed(c10::StorageImpl& storage);
+bool is_noted_as_exposed(const c10::StorageImpl& storage);
+
+// Of a file, as loaders leave weights.
+bool is_in_private_mapping(c10::StorageImpl& storage);
 
 // Shows what a slice of a storage looks like, which only Python can make. Loaded weights are slices
 // of a mapped file.

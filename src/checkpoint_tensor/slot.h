@@ -6,6 +6,7 @@
 
 #include "checkpoint_tensor/checkpoint_storage.h"
 #include "checkpoint_tensor/recycled.h"
+#include "transfer/destination.h"
 
 namespace dtr::checkpoint_tensor {
 
@@ -40,7 +41,10 @@ class Slot final : public engine::Payload, public Recycled<Slot> {
   }
 
   // The one stream that has used the buffer, and on which it may therefore be reused at once.
-  const std::optional<c10::Stream> stream;
+  // Only an offloadable constant changes it.
+  std::optional<c10::Stream> stream;
+  std::shared_ptr<transfer::Copy> copy;  // While the value is stored.
+  std::uint8_t padding = 0;             // By which a constant's buffer is off the alignment.
 
  private:
   std::optional<Weak> storage_;

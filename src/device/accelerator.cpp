@@ -21,15 +21,6 @@ constinit std::array<Backend, c10::COMPILE_TIME_MAX_DEVICE_TYPES> backends;
 
 Backend& backend_of(c10::DeviceType type) { return backends[static_cast<std::size_t>(type)]; }
 
-template <typename Flag>
-constexpr Flag timing_flag() {
-  if constexpr (requires { Flag::TIMING; }) {
-    return Flag::TIMING;
-  } else {
-    return Flag::BACKEND_DEFAULT;  // Its older name.
-  }
-}
-
 // For a count of the allocator's, which the user can reset. Updates `last`.
 std::int64_t growth_of(std::int64_t& last, std::int64_t now) {
   const std::int64_t before = std::exchange(last, now);
@@ -132,9 +123,18 @@ void Accelerator::take_figures(Stats& stats) {
 // cuBLASLt chooses its kernel by the alignment of its operands, up to this.
 Bytes Accelerator::alignment() const { return 256; }
 
+c10::DataPtr Accelerator::make_buffer(Bytes bytes) {
+  const c10::DeviceGuard guard(id());
+  return allocator_.allocate(bytes);
+}
+
+bool Accelerator::has_allocated(const c10::DataPtr& buffer) const {
+  return buffer.get_deleter() == allocator_.raw_deleter();
+}
+
 c10::DataPtr Accelerator::copy(const void* source, Bytes bytes, Bytes padding) {
   const c10::DeviceGuard guard(id());
-  c10::DataPtr buffer = allocator_.allocate(padding + bytes);
+  c10::DataPtr buffer = make_buffer(padding + bytes);
   copy_into(buffer, source, bytes, padding);
   return buffer;
 }
@@ -147,7 +147,7 @@ void Accelerator::relocate(c10::DataPtr& buffer, c10::DataPtr block, Bytes bytes
 void Accelerator::copy_into(const c10::DataPtr& target, const void* source, Bytes bytes,
                             Bytes padding) {
   // Not the allocator's copy_data, which waits for the device.
-  copy_bytes(static_cast<char*>(target.get()) + padding, source, bytes, id());
+  copy_bytes(static_cast<char*>(target.get()) + padding, id(), source, id(), bytes);
   note_own_use(target, /*writes=*/true);
 }
 
@@ -157,7 +157,7 @@ void Accelerator::note_own_use(const c10::DataPtr& buffer, bool writes) {
   if (!writes) {
     await_own_uses(buffer.get(), writes);
     // If it came from another stream, that one must not reuse it before we have read it.
-    if (buffer.get_deleter() == allocator_.raw_deleter()) allocator_.recordStream(buffer, stream);
+    if (has_allocated(buffer)) allocator_.recordStream(buffer, stream);
   }
   own_uses_.note(buffer.get(), stream, writes);
 }
@@ -195,12 +195,6 @@ std::optional<Nanos> Accelerator::stop_timer(Timer& timer, std::uint64_t signatu
   return std::nullopt;
 }
 
-c10::Event Accelerator::mark_time() {
-  // Or torch 2.11 switches to our device and back, which makes a context on the one it left.
-  const c10::DeviceGuard guard(id());
-  c10::Event event(id().type(), timing_flag<c10::EventFlag>());
-  event.record(backend_.getStream(id()));
-  return event;
-}
+c10::Event Accelerator::mark_time() { return device::mark_time(backend_.getStream(id())); }
 
 }  // namespace dtr::device

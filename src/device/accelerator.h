@@ -55,6 +55,8 @@ class Accelerator final : public MeteredDevice {
 
   Bytes capacity() override;
   void take_figures(Stats& stats) override;
+  c10::DataPtr make_buffer(Bytes bytes) override;
+  bool has_allocated(const c10::DataPtr& buffer) const override;
   c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) override;
   // Copies the buffer into `block`, which then takes its place.
   void relocate(c10::DataPtr& buffer, c10::DataPtr block, Bytes bytes);

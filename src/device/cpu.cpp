@@ -85,6 +85,21 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
     }
   }
 
+  void forget(const c10::StorageImpl& storage) override {
+    if (foreign_index_.erase(&storage) == 0) return;
+    std::erase_if(foreign_, [&](const Foreign& entry) {
+      const bool is_it = entry.storage._unsafe_get_target() == &storage;
+      if (is_it) remove(entry.bytes);
+      return is_it;
+    });
+  }
+
+  c10::DataPtr make_buffer(Bytes bytes) override { return allocate(bytes); }
+
+  bool has_allocated(const c10::DataPtr& buffer) const override {
+    return buffer.get_deleter() == &release;
+  }
+
   c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) override {
     c10::DataPtr buffer = allocate(padding + bytes);
     if (bytes > 0) std::memcpy(static_cast<char*>(buffer.get()) + padding, source, bytes);

@@ -71,7 +71,13 @@ class Device {
   virtual void notice(c10::StorageImpl& /*storage*/) {}
   // Stops counting such storages once they are gone; `thorough` looks at all of them.
   virtual void sweep(bool /*thorough*/) {}
+  // Stops counting one now, as it is about to get another buffer.
+  virtual void forget(const c10::StorageImpl& /*storage*/) {}
 
+  // For the current stream. Asks the gate as any allocation does.
+  virtual c10::DataPtr make_buffer(Bytes bytes) = 0;
+  // Whether the buffer is of the device's own allocator, or has been noticed as such.
+  virtual bool has_allocated(const c10::DataPtr& buffer) const = 0;
   // Copies bytes into a new buffer, `padding` bytes from its start, on the current stream.
   virtual c10::DataPtr copy(const void* source, Bytes bytes, Bytes padding) = 0;
   // Kernels choose their code, and with it their rounding, by alignment up to this many bytes.

@@ -17,11 +17,19 @@ class Meta final : public MeteredDevice {
     c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
     const auto bytes = static_cast<Bytes>(storage.nbytes());
     if (data.get_deleter() == &release && std::bit_cast<Bytes>(data.get_context()) == bytes) return;
-    data = copy(nullptr, bytes, 0);
+    data = make_buffer(bytes);
+  }
+
+  c10::DataPtr copy(const void* /*source*/, Bytes bytes, Bytes /*padding*/) override {
+    return make_buffer(bytes);
+  }
+
+  bool has_allocated(const c10::DataPtr& buffer) const override {
+    return buffer.get_deleter() == &release;
   }
 
   // The buffer's context is its size.
-  c10::DataPtr copy(const void* /*source*/, Bytes bytes, Bytes /*padding*/) override {
+  c10::DataPtr make_buffer(Bytes bytes) override {
     add(bytes);
     return {nullptr, std::bit_cast<void*>(bytes), &release, c10::kMeta};
   }

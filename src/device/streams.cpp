@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <c10/core/DeviceGuard.h>
 
 namespace dtr::device {
 namespace {
@@ -30,6 +31,15 @@ bool is_capturing(const Stream& stream) {
   }
 }
 
+template <typename Flag>
+constexpr Flag timing_flag() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;  // Its older name.
+  }
+}
+
 }  // namespace
 
 bool stream_is_capturing(const c10::Stream& stream) {
@@ -41,6 +51,14 @@ void order(const c10::Stream& first, const c10::Stream& then) {
   c10::Event event(first.device_type());
   event.record(first);
   event.block(then);
+}
+
+c10::Event mark_time(const c10::Stream& stream) {
+  // Or torch 2.11 switches to our device and back, which makes a context on the one it left.
+  const c10::DeviceGuard guard(stream.device());
+  c10::Event event(stream.device_type(), timing_flag<c10::EventFlag>());
+  event.record(stream);
+  return event;
 }
 
 void OwnUses::note(const void* buffer, const c10::Stream& stream, bool writes) {

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <vector>
+#include <c10/core/Event.h>
 
 namespace dtr::device {
 
@@ -12,6 +13,9 @@ bool stream_is_capturing(const c10::Stream& stream);
 
 // Makes later work on `then` wait, on the device, for the work that `first` has now.
 void order(const c10::Stream& first, const c10::Stream& then);
+
+// An event that can be timed, after the work that the stream has now.
+c10::Event mark_time(const c10::Stream& stream);
 
 // Note [Work that the program does not know of]
 // A program orders its streams with events, which cover its own kernels but not our replays:

@@ -37,6 +37,18 @@ class Backend {
   virtual bool may_evict(const Value& /*value*/) { return true; }
 
   virtual void free(Value& value) = 0;
+
+  // See Note [Transfers]. Nobody else may use the engine during any of these.
+  // Each returns false if the copy could not be made, and then leaves none.
+  virtual bool begin_store(Value& /*value*/) { return false; }
+  virtual bool end_store(Value& /*value*/) { return false; }
+  // Gives the value a buffer, calling Engine::make_room first, and starts to fill it. May throw.
+  virtual void begin_fetch(Value& /*value*/) {}
+  // Throws if the bytes cannot be had as they were stored.
+  virtual void end_fetch(Value& /*value*/) {}
+  // Waits for a fetch whose bytes are not wanted any more.
+  virtual void abandon_fetch(Value& /*value*/) {}
+  virtual void discard_copy(Value& /*value*/) {}
 };
 
 }  // namespace dtr::engine

@@ -23,7 +23,15 @@ void Engine::set_policy(std::unique_ptr<Policy> policy) {
   retired_policies_.push_back(std::exchange(policy_, std::move(policy)));
   if (agendas_.empty()) retired_policies_.clear();
   policy_->attach(*this);
-  for (Value* value : values_) settle(*value);
+  // A log begins with a new policy, and does not say in which order values were used before it.
+  runs_ = 0;
+  candidates_.clear();
+  for (Value* value : values_) {
+    value->last_run = 0;
+    value->is_candidate = false;
+    update_pool(*value);
+    settle(*value);
+  }
 }
 
 void Engine::set_observer(Observer* observer) {
@@ -31,10 +39,16 @@ void Engine::set_observer(Observer* observer) {
   if (observer == nullptr) return;
   Event event;
   event.kind = Event::Kind::kConstant;
-  for (const Value* value : values_) {
+  std::vector<Value*> oldest_first = values_;
+  std::ranges::sort(oldest_first, {}, &Value::id);
+  for (const Value* value : oldest_first) {
     if (!value->live || value->external) continue;
     event.value = value->id;
-    event.bytes = value->resident ? value->bytes : 0;
+    event.bytes = value->resident || value->offloadable ? value->bytes : 0;
+    event.placement = !value->offloadable ? Placement::kFixed
+                      : !value->resident  ? Placement::kOffloaded
+                      : value->stored     ? Placement::kResidentAndStored
+                                          : Placement::kResident;
     observer->on_event(event);
   }
 }
@@ -52,7 +66,13 @@ void Engine::restore_as_planned(Value& value) {
 
 void Engine::begin_overwrite(Value& value) {
   DTR_REQUIRE(value.live && value.locks > 0 && value.resident);
-  value.being_overwritten = true;
+  await_store(value);
+  if (value.offloadable) {
+    discard_copy(value);
+    value.was_written = true;
+  } else {
+    value.being_overwritten = true;
+  }
 }
 
 void Engine::abandon_call(std::span<Value* const> inputs) {
@@ -65,8 +85,12 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
   counters_.base_cost += info.cost;
   const bool traced = is_traced();
   event_.inputs.clear();
+  event_.written.clear();
+  ++runs_;
   for (Value* input : inputs) {
     input->last_use = now();
+    input->last_run = runs_;
+    if (std::exchange(input->was_written, false) && input->live) event_.written.push_back(input->id);
     // Another thread may have taken it out of the trace while the call ran.
     if (traced && input->live && !input->external) event_.inputs.push_back(input->id);
   }
@@ -100,6 +124,7 @@ void Engine::add_operator(std::span<Value* const> inputs, std::span<Value* const
     if (result.overwrites >= 0) {
       Value& old = *inputs[result.overwrites];
       DTR_REQUIRE(old.live && old.producer != nullptr);
+      await_store(old);
       mark_dead(old);
       set_resident(old, false);
     }
@@ -113,10 +138,16 @@ void Engine::add_operator(std::span<Value* const> inputs, std::span<Value* const
   }
 }
 
-Value& Engine::add_constant(Bytes bytes, std::unique_ptr<Payload> payload) {
+Value& Engine::add_constant(Bytes bytes, std::unique_ptr<Payload> payload, Placement placement) {
   Value& value = add_value(bytes, std::move(payload));
-  set_resident(value, true);
+  value.offloadable = placement != Placement::kFixed;
+  value.stored = placement > Placement::kResident;
+  value.last_run = runs_;
+  if (value.offloadable) offloadable_bytes_ += bytes;
+  if (value.stored) stored_bytes_ += bytes;
+  set_resident(value, placement != Placement::kOffloaded);
   policy_->on_created(value);
+  event_.placement = placement;
   emit(Event::Kind::kConstant, value.id, bytes);
   return value;
 }
@@ -135,7 +166,7 @@ void Engine::release(Value& value) {
   mark_dead(value);
   const bool in_use =
       value.locks > 0 || value.pending > 0 || (value.demand > 0 && policy_->keeps_sources());
-  if (value.resident && value.producer != nullptr && !in_use && !policy_->keeps(value)) free(value);
+  if (!in_use) free_dead(value);
   collect(value);
   drain_garbage();
   if (traced) emit(Event::Kind::kRelease, id);
@@ -151,6 +182,8 @@ void Engine::pin(Value& value) {
 void Engine::keep(Value& value) {
   restore(value);
   DTR_REQUIRE(value.live && !value.external);
+  discard_copy(value);
+  stop_being_offloadable(value);
   value.being_overwritten = false;
   untracked_bytes_ += value.bytes;
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
@@ -166,6 +199,7 @@ void Engine::keep(Value& value) {
 void Engine::hand_over(Value& value) {
   restore(value);
   DTR_REQUIRE(value.live && value.producer != nullptr);
+  await_store(value);
   untracked_bytes_ += value.bytes;
   const ValueId id = value.id;
   mark_dead(value);
@@ -176,7 +210,7 @@ void Engine::hand_over(Value& value) {
 }
 
 bool Engine::evict(Value& value) {
-  if (value.pool_index != Value::kNowhere) try_evict(value);
+  if (can_evict(value)) try_evict(value);
   emit(Event::Kind::kEvict, value.id);
   return !value.resident;
 }
@@ -228,7 +262,10 @@ void Engine::detach_from_producer(Value& value) {
 
 void Engine::collect(Value& value) {
   if (value.live || value.locks > 0 || value.waiting_calls > 0 || !value.consumers.empty()) return;
+  if (value.transfer == Value::Transfer::kFetch) cancel_fetch(value);
+  discard_copy(value);
   if (value.resident && !value.external) free(value);
+  stop_being_offloadable(value);
   policy_->on_destroyed(value);
   free_slots_.push_back(value.slot);
   detach_from_producer(value);

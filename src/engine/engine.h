@@ -14,6 +14,7 @@
 #include "engine/graph.h"
 #include "engine/policy.h"
 #include "engine/trace.h"
+#include <map>
 
 namespace dtr::engine {
 
@@ -24,6 +25,11 @@ struct Counters {
   Nanos base_cost = 0;
   Nanos recompute_cost = 0;
   Nanos search_time = 0;  // Wall-clock time spent choosing victims and planning.
+  std::int64_t fetches = 0;
+  Bytes offloaded_bytes = 0;
+  Nanos transfer_wait = 0;  // As the link models it.
+
+  Nanos lost_time() const { return recompute_cost + transfer_wait; }
 };
 
 struct NewValue {
@@ -41,6 +47,8 @@ class Engine {
   ~Engine();
 
   void set_limit(Bytes limit) { limit_ = limit; }
+  // Values that are stored can be fetched whatever the link.
+  void set_link(const Link& link);
   // May be called at any time, with values alive.
   void set_policy(std::unique_ptr<Policy> policy);
   // A new observer first hears of each live value as a constant. Null removes it.
@@ -56,7 +64,8 @@ class Engine {
                 std::unique_ptr<Payload> payload);
   void abandon_call(std::span<Value* const> inputs);
   // Says that an open call's kernel is about to write this input. That holds until the value is
-  // overwritten by end_call, handed over or kept. REQUIRES: it is live, locked and resident.
+  // overwritten by end_call, handed over or kept. An offloadable constant stays the same value.
+  // REQUIRES: it is live, locked and resident.
   void begin_overwrite(Value& value);
 
   // Evicts until `bytes` more fit under the limit. False if nothing is left to evict before that.
@@ -65,13 +74,16 @@ class Engine {
   bool evict_one();
   // Evicts this value, which is in the way of an allocation. Returns whether it is now evicted.
   bool evict_for_its_place(Value& value);
-  // Whether the backend may give the value another buffer now, as nothing can be using it.
+  // Whether the backend may give the value another buffer, once await_store has returned.
   bool can_move(const Value& value) const;
+  void await_store(Value& value);
+  bool can_evict(const Value& value) const;
   bool is_planned_to_stay(const Value& value) const { return policy_->keeps(value); }
   // Whether evicting it now costs nothing that the policy does not mean to pay.
   bool is_spare(const Value& value) const { return value.pending == 0 && policy_->spares(value); }
 
-  Value& add_constant(Bytes bytes, std::unique_ptr<Payload> payload);
+  Value& add_constant(Bytes bytes, std::unique_ptr<Payload> payload,
+                      Placement placement = Placement::kFixed);
   Value& add_external(std::unique_ptr<Payload> payload);
   // Frees the buffer at once, unless the value is a constant that an operator still reads, or the
   // policy holds it for a replay to come. Then it stays evictable.
@@ -104,6 +116,14 @@ class Engine {
   // False if anything else happened meanwhile. The policy may even have been replaced then, and
   // must return without a look at the values that it remembers.
   [[nodiscard]] bool rerun(Operator& op);
+  // Each starts a transfer, if the value needs one and there is room for it.
+  void store(Value& value);
+  void prefetch(Value& value);
+  bool is_being_stored(const Value& value) const {
+    return value.transfer == Value::Transfer::kStore && value.transfer_end > now();
+  }
+  // What evicting the value by offloading adds, with no transfer hidden. Infinite if it cannot be.
+  double cost_of_offloading(const Value& value) const;
   // Frees the value if it is dead and nothing needs it any more.
   void settle(Value& value);
   void add_search_time(Nanos time) { counters_.search_time += time; }
@@ -116,9 +136,15 @@ class Engine {
   Bytes limit() const { return limit_; }
   // All values and operators made from now on have at least this id.
   std::uint64_t next_id() const { return next_id_; }
-  // The sum of the costs of all runs and replays so far.
-  Nanos now() const { return counters_.base_cost + counters_.recompute_cost; }
+  // The sum of the costs of all runs, replays and waits for transfers so far.
+  Nanos now() const { return counters_.base_cost + counters_.lost_time(); }
+  // Its capacity falls to what it holds when a store fails.
+  const Link& link() const { return link_; }
+  Bytes stored_bytes() const { return stored_bytes_; }
+  // Of the constants that are offloadable, live and resident or not.
+  Bytes offloadable_bytes() const { return offloadable_bytes_; }
   const Counters& counters() const { return counters_; }
+  // With the buffers that are being fetched into.
   Bytes resident_bytes() const { return resident_bytes_; }
   // As last noted, plus what was kept or handed over since.
   Bytes untracked_bytes() const { return untracked_bytes_; }
@@ -127,6 +153,7 @@ class Engine {
   std::size_t operator_count() const { return operator_count_; }
   std::span<Value* const> values() const { return values_; }
   std::span<Value* const> evictable() const { return pool_; }
+  std::vector<Value*> evictable_constants() const;
 
  private:
   // engine.cpp: the graph.
@@ -145,8 +172,25 @@ class Engine {
   void set_resident(Value& value, bool resident);
   void update_pool(Value& value);
   void free(Value& value);
+  void free_dead(Value& value);
+  Value* choose_victim();
   bool try_evict(Value& value);
   void update_wanted(Value& value);
+
+  // transfers.cpp
+  bool has_room_to_store(const Value& value) const;
+  void update_candidates(Value& value);
+  Value* choose_offloadable() const;
+  Value& weigh_offloading(Value& victim);
+  void begin_fetch(Value& value);
+  void end_fetch(Value& value);
+  void fetch_all(std::span<Value* const> values);
+  void cancel_fetch(Value& value);
+  bool cancel_a_fetch(bool even_if_planned);
+  void await_transfer(Value& value);
+  void forget_copy(Value& value);
+  void discard_copy(Value& value);
+  void stop_being_offloadable(Value& value);
 
   // replay.cpp
   struct Replay {
@@ -191,6 +235,14 @@ class Engine {
   std::uint64_t changes_ = 0;          // Counts events and changes of policy.
   bool pending_exposed_ = false;       // Whether pending values are evictable too.
   std::uint64_t visits_ = 0;
+  Link link_;
+  Lane outward_;
+  Lane inward_;
+  Bytes stored_bytes_ = 0;
+  Bytes offloadable_bytes_ = 0;
+  std::uint64_t runs_ = 0;  // First runs and replays, under this policy.
+  std::map<std::pair<std::uint64_t, ValueId>, Value*> candidates_;  // By Value::last_run.
+  std::vector<Value*> arriving_;                                    // Being fetched, in order.
   std::vector<Operator*> garbage_;
   Arena<Value> value_arena_;
   Arena<Operator> operator_arena_;

@@ -30,7 +30,7 @@ struct Value {
 
   ValueId id = 0;
   Bytes bytes = 0;
-  Operator* producer = nullptr;  // Null for a constant, which is always resident.
+  Operator* producer = nullptr;  // Null for a constant, which is resident unless it is stored.
   ShortVector<Use, 2> consumers;
   Nanos last_use = 0;
   int locks = 0;
@@ -45,13 +45,24 @@ struct Value {
   // A constant of no bytes that stands for memory which the driver holds, such as a weight. Traces
   // omit it, so no decision may depend on it.
   bool external = false;
-  // Not resident, and either live or needed to recompute a value that is.
+  // It needs a replay, and is either live or needed to recompute a value that is.
   bool wanted = false;
+
+  // See Note [Transfers].
+  bool offloadable = false;  // A constant that may be stored and evicted.
+  bool stored = false;       // A copy of it is off the device, or on its way there.
+  bool is_candidate = false;  // Among the offloadable values that could go now.
+  bool was_written = false;   // By the open call, if it is offloadable.
+  enum class Transfer : std::uint8_t { kNone, kStore, kFetch } transfer = Transfer::kNone;
+  Nanos transfer_end = 0;
+  std::uint64_t last_run = 0;  // The number of the run that last used an offloadable value.
   // Unique among the values that exist, and reused: an index for a policy's own tables.
   std::uint32_t slot = 0;
   std::size_t pool_index = kNowhere;  // Its place among the evictable values.
   std::size_t index = 0;              // Its place among all values.
   std::unique_ptr<Payload> payload;
+
+  bool needs_replay() const { return !resident && !stored; }
 };
 
 struct Operator {

@@ -6,6 +6,7 @@
 
 #include "engine/graph.h"
 #include "engine/trace.h"
+#include "engine/link.h"
 
 namespace dtr::engine {
 
@@ -21,10 +22,15 @@ class Policy : public Observer {
   // REQUIRES: engine().evictable() is not empty. Returns one of its values.
   virtual Value& choose_victim() = 0;
 
+  // A value that it has planned to evict, or null. Engine::can_evict must hold for it.
+  virtual Value* offer() { return nullptr; }
+  // What recomputing a victim would add to the step, to be weighed against offloading it.
+  virtual double cost_of_dropping(const Value& value);
+
   // A simulation shows the trace that it is about to run.
-  virtual void foresee(const Trace& /*trace*/, Bytes /*limit*/) {}
+  virtual void foresee(const Trace& /*trace*/, Bytes /*limit*/, const Link& /*link*/) {}
   // While it reads the trace, precedes a call and the replays that it needs. May call
-  // Engine::rerun.
+  // Engine::rerun, store and prefetch.
   virtual void prepare(std::uint64_t /*signature*/) {}
   // Whether a dead value should hold its buffer. To end that, call Engine::settle.
   virtual bool keeps(const Value& /*value*/) const { return false; }
@@ -41,6 +47,8 @@ class Policy : public Observer {
   virtual void on_destroyed(Value& /*value*/) {}
   // The value joined or left engine().evictable().
   virtual void on_evictable(Value& /*value*/, bool /*evictable*/) {}
+  // An offloadable constant could be evicted now. Those are never in engine().evictable().
+  virtual void on_offloadable(Value& /*value*/) {}
   // Value::resident or Value::wanted changed.
   virtual void on_changed(Value& /*value*/) {}
 

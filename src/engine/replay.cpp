@@ -59,10 +59,11 @@ void Engine::restore_missing(std::span<Value* const> values) {
   const auto agenda = agendas_.emplace(agendas_.end());
   new_visit();
   for (Value* value : values) {
-    if (!value->resident) push_replay(*agenda, *value->producer);
+    if (value->needs_replay()) push_replay(*agenda, *value->producer);
   }
   schedule_ancestors(*agenda, 0);
   run_replays(agenda);
+  fetch_all(values);
 }
 
 // The inputs are not locked yet, as a plan may evict them. But they must not vanish.
@@ -106,7 +107,7 @@ void Engine::push_replay(Agenda& agenda, Operator& op) {
 void Engine::schedule_ancestors(Agenda& agenda, std::size_t first) {
   for (std::size_t i = first; i < agenda.size(); ++i) {
     for (const Operator::Input& input : agenda[i].op->inputs) {
-      if (!input.value->resident) push_replay(agenda, *input.value->producer);
+      if (input.value->needs_replay()) push_replay(agenda, *input.value->producer);
     }
   }
   std::ranges::sort(std::span(agenda).subspan(first), std::greater<>(),
@@ -142,13 +143,16 @@ void Engine::advance(Agenda& agenda) {
   const std::size_t top = agenda.size();
   new_visit();
   for (const Operator::Input& input : op.inputs) {
-    if (!input.value->resident) push_replay(agenda, *input.value->producer);
+    if (input.value->needs_replay()) push_replay(agenda, *input.value->producer);
   }
-  if (agenda.size() > top) {
-    schedule_ancestors(agenda, top);
-  } else if (replay(op)) {
-    pop_replay(agenda);
+  if (agenda.size() > top) return schedule_ancestors(agenda, top);
+
+  std::vector<Value*> offloaded;
+  for (const Operator::Input& input : op.inputs) {
+    if (!input.value->resident) offloaded.push_back(input.value);
   }
+  if (!offloaded.empty()) return fetch_all(offloaded);
+  if (replay(op)) pop_replay(agenda);
 }
 
 // Leaves the buffer to the kernel that is overwriting it.
@@ -174,7 +178,7 @@ void Engine::pop_replay(Agenda& agenda) {
 }
 
 bool Engine::is_missed(const Value* value) const {
-  return value != nullptr && !value->resident &&
+  return value != nullptr && value->needs_replay() &&
          (value->wanted || value->pending > 0 || value->locks > 0 || policy_->keeps(*value));
 }
 
@@ -188,6 +192,7 @@ bool Engine::replay(Operator& op) {
       outputs[i].steals =
           old.locks == 1 && old.pending == 0 && old.producer != nullptr && !policy_->keeps(old);
       old.being_overwritten = outputs[i].steals;
+      if (outputs[i].steals) await_store(old);
     }
   }
   const auto forget_stolen = [&] {
@@ -218,9 +223,14 @@ bool Engine::replay(Operator& op) {
   ++op.replays;
   ++counters_.recomputed_ops;
   counters_.recompute_cost += op.cost;
-  for (const Operator::Input& input : op.inputs) input.value->last_use = now();
+  ++runs_;
+  for (const Operator::Input& input : op.inputs) {
+    input.value->last_use = now();
+    input.value->last_run = runs_;
+  }
   for (const ReplayOutput& output : outputs) {
-    if (output.value == nullptr || !filled) continue;
+    // One that has been stored meanwhile comes back by a fetch.
+    if (output.value == nullptr || !filled || (output.value->stored && !output.value->resident)) continue;
     output.value->last_use = now();
     set_resident(*output.value, true);
   }

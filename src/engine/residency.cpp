@@ -17,15 +17,27 @@ bool Engine::make_room(Bytes bytes) {
 
 bool Engine::evict_one() {
   while (true) {
-    if (pool_.empty()) expose_pending();
-    if (pool_.empty()) return evict_waiting_input();
-    const auto start = std::chrono::steady_clock::now();
-    Value& victim = policy_->choose_victim();
-    DTR_REQUIRE(victim.pool_index != Value::kNowhere);
-    counters_.search_time +=
-        std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
-    if (try_evict(victim)) return true;
+    if (cancel_a_fetch(/*even_if_planned=*/false)) return true;
+    Value* victim = choose_victim();
+    if (victim == nullptr) {
+      expose_pending();
+      victim = choose_victim();
+    }
+    if (victim == nullptr) return cancel_a_fetch(/*even_if_planned=*/true) || evict_waiting_input();
+    if (try_evict(*victim)) return true;
   }
+}
+
+Value* Engine::choose_victim() {
+  if (pool_.empty() && choose_offloadable() == nullptr) return nullptr;
+  if (Value* offered = policy_->offer()) return offered;
+  if (pool_.empty()) return choose_offloadable();
+  const auto start = std::chrono::steady_clock::now();
+  Value& victim = policy_->choose_victim();
+  DTR_REQUIRE(victim.pool_index != Value::kNowhere);
+  counters_.search_time +=
+      std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  return link_.is_open() ? &weigh_offloading(victim) : &victim;
 }
 
 // The waiter that will run last yields first, and of its inputs the cheapest for its size. That is
@@ -70,8 +82,14 @@ bool Engine::evict_for_its_place(Value& value) {
 }
 
 bool Engine::can_move(const Value& value) const {
-  return value.resident && value.locks == 0 && !value.pinned && value.producer != nullptr &&
-         value.bytes > 0 && (!value.live || backend_.may_evict(value));
+  return value.resident && value.locks == 0 && !value.pinned &&
+         (value.producer != nullptr || (value.offloadable && link_.is_open())) && value.bytes > 0 &&
+         (!value.live || backend_.may_evict(value));
+}
+
+bool Engine::can_evict(const Value& value) const {
+  return value.pool_index != Value::kNowhere ||
+         (value.is_candidate && (value.stored || has_room_to_store(value)));
 }
 
 bool Engine::try_evict(Value& value) {
@@ -80,14 +98,29 @@ bool Engine::try_evict(Value& value) {
     update_pool(value);
     return false;
   }
+  if (value.producer == nullptr) store(value);
+  await_store(value);
+  if (value.producer == nullptr && !value.stored) return false;
   free(value);
   ++counters_.evictions;
   return true;
 }
 
 void Engine::free(Value& value) {
+  DTR_REQUIRE(value.transfer == Value::Transfer::kNone);
   set_resident(value, false);
   backend_.free(value);
+}
+
+// One that is still being stored stays evictable instead, as freeing it would have to wait.
+void Engine::free_dead(Value& value) {
+  const bool is_arriving = value.transfer == Value::Transfer::kFetch;
+  const bool could_come_back = value.producer != nullptr || value.stored;
+  if (!(value.resident || is_arriving) || !could_come_back || policy_->keeps(value)) return;
+  if (is_arriving) return cancel_fetch(value);
+  if (is_being_stored(value)) return;
+  await_store(value);
+  if (value.producer != nullptr || value.stored) free(value);
 }
 
 void Engine::lock(Value& value) {
@@ -114,6 +147,7 @@ void Engine::set_resident(Value& value, bool resident) {
 }
 
 void Engine::update_pool(Value& value) {
+  if (value.offloadable) return update_candidates(value);
   const bool evictable = value.resident && value.locks == 0 && !value.pinned &&
                          value.producer != nullptr && value.bytes > 0 &&
                          (value.pending == 0 || pending_exposed_);
@@ -132,7 +166,7 @@ void Engine::update_pool(Value& value) {
 
 void Engine::update_wanted(Value& value) {
   const auto is_stale = [](const Value& v) {
-    return v.wanted != (!v.resident && v.producer != nullptr && (v.live || v.demand > 0));
+    return v.wanted != (v.needs_replay() && v.producer != nullptr && (v.live || v.demand > 0));
   };
   if (!is_stale(value)) return;
   changed_.push_back(&value);
@@ -159,7 +193,7 @@ void Engine::update_wanted(Value& value) {
 
 void Engine::settle(Value& value) {
   const bool needed = value.live || value.locks > 0 || value.pending > 0 || value.demand > 0;
-  if (!needed && value.resident && value.producer != nullptr && !policy_->keeps(value)) free(value);
+  if (!needed) free_dead(value);
 }
 
 }  // namespace dtr::engine

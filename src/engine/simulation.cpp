@@ -29,6 +29,7 @@ class Simulation final : Backend {
   Simulation(const SimulationOptions& options, std::unique_ptr<Policy> policy)
       : options_(options), engine_(*this, std::move(policy)) {
     engine_.set_limit(options.limit);
+    engine_.set_link(options.link);
     engine_.set_observer(options.observer);
   }
 
@@ -46,6 +47,8 @@ class Simulation final : Backend {
     result_.recompute_cost = engine_.counters().recompute_cost + thrashed_cost_;
     result_.evictions = engine_.counters().evictions;
     result_.recomputed_ops = engine_.counters().recomputed_ops;
+    result_.offloaded_bytes = engine_.counters().offloaded_bytes;
+    result_.transfer_wait = engine_.counters().transfer_wait;
     return result_;
   }
 
@@ -65,9 +68,7 @@ class Simulation final : Backend {
       }
     }
     const Bytes peak = run_kernel(call, copies, fresh);
-    const auto recomputed = static_cast<double>(engine_.counters().recompute_cost + op.cost);
-    if (recomputed > (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost) ||
-        --replays_left_ < 0) {
+    if (is_too_slow(op.cost) || --replays_left_ < 0) {
       thrashed_cost_ = op.cost;
       stop(SimulationResult::Status::kThrashed, peak);
     }
@@ -83,14 +84,37 @@ class Simulation final : Backend {
 
   void free(Value& value) override { report(value, -1); }
 
+  bool begin_store(Value& /*value*/) override { return true; }
+  bool end_store(Value& /*value*/) override { return true; }
+
+  void begin_fetch(Value& value) override {
+    const std::string_view waiting = std::exchange(running_, "a fetch");
+    allocate(value.bytes);
+    running_ = waiting;
+    report(value, 1);
+  }
+
+  bool is_too_slow(Nanos more) const {
+    return static_cast<double>(engine_.counters().lost_time() + more) >
+           (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost);
+  }
+
+  void add_constant(const Event& event) {
+    // With no link to fetch it over, it must have been on the device all along.
+    const Placement placement = options_.link.is_open() || event.placement == Placement::kFixed
+                                    ? event.placement
+                                    : Placement::kResident;
+    running_ = "a constant";
+    if (placement != Placement::kOffloaded) allocate(event.bytes);
+    add(event.value, engine_.add_constant(event.bytes, nullptr, placement));
+  }
+
   void apply(const Event& event) {
     switch (event.kind) {
       case Event::Kind::kCall:
         return call(event);
       case Event::Kind::kConstant:
-        running_ = "a constant";
-        allocate(event.bytes);
-        return add(event.value, engine_.add_constant(event.bytes, nullptr));
+        return add_constant(event);
       case Event::Kind::kRelease:
         return engine_.release(take(event.value));
       case Event::Kind::kPin:
@@ -125,8 +149,15 @@ class Simulation final : Backend {
     for (const Result& result : event.results) {
       results_.push_back({result.bytes, result.overwrites});
       if (result.overwrites < 0) fresh += result.bytes;
+      if (result.overwrites >= 0) engine_.await_store(*inputs_[result.overwrites]);
+    }
+    for (const ValueId id : event.written) {
+      if (live(id).offloadable) engine_.begin_overwrite(live(id));
     }
     const Bytes peak = run_kernel(event.call, 0, fresh);
+    if (engine_.counters().transfer_wait > 0 && is_too_slow(0)) {
+      stop(SimulationResult::Status::kThrashed, peak);
+    }
     if (options_.probe != nullptr) options_.probe->on_run(running_, event.call.cost, peak, false);
     for (const Result& result : event.results) {
       if (result.overwrites >= 0) report(take(event.inputs[result.overwrites]), -1);
@@ -179,7 +210,7 @@ class Simulation final : Backend {
   void add(ValueId id, Value& value) {
     if (id >= values_.size()) values_.resize(2 * id + 1);
     values_[id] = &value;
-    report(value, 1);
+    if (value.resident) report(value, 1);
   }
 
   Value& live(ValueId id) const {
@@ -214,7 +245,7 @@ class Simulation final : Backend {
 
 SimulationResult simulate(const Trace& trace, const SimulationOptions& options) {
   std::unique_ptr<Policy> policy = find_policy(options.policy).make();
-  if (options.foresight) policy->foresee(trace, options.limit);
+  if (options.foresight) policy->foresee(trace, options.limit, options.link);
   return simulate(trace, options, std::move(policy));
 }
 

@@ -6,6 +6,7 @@
 
 #include "engine/policy.h"
 #include "engine/trace.h"
+#include "engine/link.h"
 
 namespace dtr::engine {
 
@@ -30,6 +31,7 @@ struct SimulationOptions {
   Observer* observer = nullptr;  // Hears the engine's events.
   // Whether the policy is shown the trace first. If not, `plan` acts as it does in a real run.
   bool foresight = true;
+  Link link;
 };
 
 struct SimulationResult {
@@ -41,10 +43,14 @@ struct SimulationResult {
   Nanos recompute_cost = 0;
   std::int64_t evictions = 0;
   std::int64_t recomputed_ops = 0;
+  Bytes offloaded_bytes = 0;
+  Nanos transfer_wait = 0;
   // Where the status is not kOk: the operator that was running, and the bytes that it needed in
   // all.
   std::string_view failed_operator;
   Bytes needed_bytes = 0;
+
+  Nanos lost_time() const { return recompute_cost + transfer_wait; }
 };
 
 // REQUIRES: the trace uses only ids that are live at that point. Each id that it skips takes

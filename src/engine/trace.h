@@ -35,10 +35,13 @@ struct CallInfo {
   std::string_view module;  // Lasts as `name` does.
 };
 
+// Where a constant is when it appears. All but the first kind are offloadable.
+enum class Placement : std::uint8_t { kFixed, kResident, kResidentAndStored, kOffloaded };
+
 struct Event {
   enum class Kind : std::uint8_t {
     kCall,       // `call`, `inputs`, `results`. Without results it only reads its inputs.
-    kConstant,   // `value` of `bytes` appears. It cannot be recomputed.
+    kConstant,   // `value` of `bytes` appears, with a `placement`. It cannot be recomputed.
     kRelease,    // The program drops `value`.
     kPin,        // `value` becomes resident and stays so until it is released.
     kKeep,       // Engine::keep(value). Its bytes become untracked; the id does not appear again.
@@ -56,6 +59,8 @@ struct Event {
   CallInfo call;
   std::vector<ValueId> inputs;
   std::vector<Result> results;
+  std::vector<ValueId> written;  // The offloadable constants among `inputs` that the call changes.
+  Placement placement = Placement::kFixed;
 };
 
 // A trace that wants its last live values resident ends with a kPin for each.

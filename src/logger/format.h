@@ -17,6 +17,10 @@ inline constexpr int kFormatVersion = 1;
 inline constexpr auto kEndings =
     std::to_array<std::string_view>({"complete", "failed", "refused", "no_backward"});
 
+// The values of OFFLOADABLE, in the order of engine::Placement. The first is never written.
+inline constexpr auto kPlacements =
+    std::to_array<std::string_view>({"no", "resident", "stored", "offloaded"});
+
 inline constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20;
 inline constexpr int kMaxNesting = 32;
 // For each size, and for the sum of all tensors. A simulation adds a few such sums in 64 bits.

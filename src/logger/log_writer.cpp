@@ -125,7 +125,11 @@ class FileWriter final : public LogWriter {
         write_call(event);
         break;
       case Event::Kind::kConstant:
-        begin("CONSTANT").add("NAME", name_of(event.value)).end();
+        begin("CONSTANT").add("NAME", name_of(event.value));
+        if (event.placement != engine::Placement::kFixed) {
+          out_.add("OFFLOADABLE", kPlacements[static_cast<std::size_t>(event.placement)]);
+        }
+        out_.end();
         write_memory(name_of(event.value), event.bytes);
         break;
       case Event::Kind::kRelease:
@@ -201,6 +205,10 @@ class FileWriter final : public LogWriter {
     out_.add("DEVICE", header.device).add("POLICY", header.policy);
     if (header.limit != engine::kNoLimit) out_.add_number("LIMIT", header.limit);
     if (!header.cost_profile.empty()) out_.add("COST_PROFILE", header.cost_profile);
+    if (header.link.is_open()) {
+      out_.add_number("BANDWIDTH", header.link.bytes_per_second);
+      out_.add_number("OFFLOAD_LIMIT", header.link.capacity);
+    }
     out_.add("HAS_END", std::true_type()).end();
     const Name name = next_placeholder();
     begin("CONSTANT").add("NAME", name).add("PLACEHOLDER", std::true_type()).end();
@@ -295,6 +303,11 @@ class FileWriter final : public LogWriter {
         .add_list("CONSTANTS", call.constant_positions)
         .add_number("TIME", call.cost)
         .add_number("SIGNATURE", call.signature);
+    if (!event.written.empty()) {
+      out_.add_list("WRITES", event.written, [&](ValueId written) {
+        return std::ranges::find(event.inputs, written) - event.inputs.begin();
+      });
+    }
     if (!call.module.empty()) out_.add("MODULE", call.module);
     if (!call.allocations.empty()) out_.add_list("ALLOCATIONS", call.allocations);
     if (call.replay_scratch != 0) out_.add_number("REPLAY_SCRATCH", call.replay_scratch);

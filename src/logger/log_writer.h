@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "engine/trace.h"
+#include "engine/link.h"
 
 namespace dtr::logger {
 
@@ -19,6 +20,7 @@ struct LogHeader {
   std::string cost_profile;
   // Memory outside the engine when the log begins: weights, optimizer state, the batch.
   engine::Bytes untracked = 0;
+  engine::Link link;
 };
 
 // How the program stood when its log ended.

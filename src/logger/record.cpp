@@ -45,7 +45,8 @@ constexpr auto kKeys = std::to_array<std::string_view>({"INSTRUCTION",
                                                         "MODULE",
                                                         "KIND",
                                                         "REASON",
-                                                        "REMEDY"});
+                                                        "REMEDY",
+"OFFLOADABLE","WRITES","BANDWIDTH","OFFLOAD_LIMIT"});
 static_assert(kKeys.size() == static_cast<std::size_t>(Key::kCount));
 
 std::string name_of(Key key) { return std::string(kKeys[static_cast<std::size_t>(key)]); }

@@ -61,6 +61,10 @@ enum class Key : std::uint8_t {
   kKind,
   kReason,
   kRemedy,
+  kOffloadable,
+  kWrites,
+  kBandwidth,
+  kOffloadLimit,
   kCount,
 };
 

@@ -36,7 +36,7 @@ void TraceBuilder::add(const Record& record) {
     case Instruction::kAnnotate:
       return is_header(record) ? read_header(record) : annotate(record);
     case Instruction::kConstant:
-      return open(record, {.kind = Event::Kind::kConstant}, {&record.text(Key::kName), 1});
+      return open(record, read_constant(record), {&record.text(Key::kName), 1});
     case Instruction::kCall:
       return open(record, read_call(record), record.texts(Key::kResult));
     case Instruction::kMutate:
@@ -81,6 +81,12 @@ void TraceBuilder::read_header(const Record& record) {
   if (record.has(Key::kPolicy)) header.policy = record.text(Key::kPolicy);
   if (record.has(Key::kCostProfile)) header.cost_profile = record.text(Key::kCostProfile);
   if (record.has(Key::kLimit)) header.limit = record.integer(Key::kLimit, 0, engine::kNoLimit);
+  if (record.has(Key::kBandwidth)) {
+    header.link.bytes_per_second = record.integer(Key::kBandwidth, 1, kMaxBytes);
+  }
+  if (record.has(Key::kOffloadLimit)) {
+    header.link.capacity = record.integer(Key::kOffloadLimit, 0, engine::kNoLimit);
+  }
   if (record.has(Key::kHasEnd))
     log_.partial = "it was cut off before its end, as when a process is killed";
   log_.explanation.device = header.device;
@@ -138,6 +144,18 @@ void TraceBuilder::annotate(const Record& record) {
   }
 }
 
+Event TraceBuilder::read_constant(const Record& record) const {
+  Event event{.kind = Event::Kind::kConstant};
+  if (!extends(record, Key::kOffloadable)) return event;
+  const std::string& text = record.text(Key::kOffloadable);
+  const auto* found = std::ranges::find(kPlacements, text);
+  if (found == kPlacements.end()) {
+    throw Fault("OFFLOADABLE is resident, stored or offloaded, not " + excerpt(text));
+  }
+  event.placement = static_cast<engine::Placement>(found - kPlacements.begin());
+  return event;
+}
+
 Event TraceBuilder::read_call(const Record& record) {
   Event event;
   engine::CallInfo& call = event.call;
@@ -152,6 +170,12 @@ Event TraceBuilder::read_call(const Record& record) {
   if (record.has(Key::kConstants)) {
     const auto positions = record.integers(Key::kConstants, 0, kMaxInt);
     call.constant_positions.assign(positions.begin(), positions.end());
+  }
+  if (extends(record, Key::kWrites)) {
+    for (const std::int64_t index : record.integers(Key::kWrites, 0, kMaxInt)) {
+      check_index("WRITES", index, event);
+      event.written.push_back(event.inputs[index]);
+    }
   }
   if (extends(record, Key::kModule)) call.module = engine::intern(record.text(Key::kModule));
   if (extends(record, Key::kSignature)) call.signature = record.bits(Key::kSignature);

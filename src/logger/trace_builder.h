@@ -54,6 +54,7 @@ class TraceBuilder {
   void read_holding(const Record& record);
   void read_untracked(const Record& record);
   void annotate(const Record& record);
+  Event read_constant(const Record& record) const;
   Event read_call(const Record& record);
   void open(const Record& record, Event event, std::span<const std::string> names);
   void continue_open(OpenRecord& opened, const Record& record);

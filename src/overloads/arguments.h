@@ -21,6 +21,7 @@ struct Argument {
   bool shape_only;
   bool write_prepared = false;
   bool watched = false;
+  bool was_ours = false;  // Its storage was guarded until its write was prepared.
   // The storage that the kernel may read. The tensor's own may be replaced by the call.
   CheckpointStorage* granted = nullptr;
   int input = -1;  // Its index among the engine's inputs.
@@ -29,6 +30,9 @@ struct Argument {
   c10::TensorImpl& impl() const { return *tensor().unsafeGetTensorImpl(); }
   c10::StorageImpl* storage() const { return checkpoint_tensor::peek_storage(impl()); }
   CheckpointStorage* tracked() const { return CheckpointStorage::tracked(storage()); }
+  // These two need the lock.
+  bool is_recomputable() const { return tracked() != nullptr && !is_offloadable(); }
+  bool is_offloadable() const { return tracked() != nullptr && tracked()->value.load()->offloadable; }
   bool is_on(c10::Device device) const {
     return storage() != nullptr && storage()->device() == device;
   }

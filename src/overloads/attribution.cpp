@@ -15,9 +15,7 @@ constexpr Bytes kLeastBytesWorthNoting = 128;
 Origin origin_of(const Call& call, Verdict verdict) {
   if (verdict == Verdict::kGradient) return {Kind::kGradients};
   if (verdict == Verdict::kUpdate) {
-    // An optimizer makes its state as blanks or copies, and computes its temporaries.
-    const bool is_state = call.info.has(kShapeOnly) || call.info.name == "aten::clone";
-    return {is_state ? Kind::kOptimizerState : Kind::kWorkspace};
+    return {makes_optimizer_state(call) ? Kind::kOptimizerState : Kind::kWorkspace};
   }
   return {.reason = verdict, .module = runtime::this_threads_module().label, .op = call.info.name};
 }
@@ -28,6 +26,11 @@ std::int64_t rows_of(const Call& call, const NewResult& result) {
 }
 
 }  // namespace
+
+// An optimizer makes its state as blanks or copies, and computes its temporaries.
+bool makes_optimizer_state(const Call& call) {
+  return call.info.has(kShapeOnly) || call.info.name == "aten::clone";
+}
 
 void attribute_results(const Call& call, runtime::Runtime& runtime, const NewResults& found,
                        Verdict verdict, bool was_recording) {

@@ -11,4 +11,7 @@ void attribute_results(const Call& call, runtime::Runtime& runtime, const NewRes
 // For a call that is not recorded, and so has turned the checkpoint tensors that it writes plain.
 void attribute_writes(const Call& call, runtime::Verdict verdict);
 
+// For a call of an optimizer's.
+bool makes_optimizer_state(const Call& call);
+
 }  // namespace dtr::overloads

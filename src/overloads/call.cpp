@@ -7,6 +7,7 @@
 #include "overloads/first_run.h"
 #include "overloads/open_call.h"
 #include "runtime/autograd_clock.h"
+#include "overloads/offloading.h"
 
 namespace dtr::overloads {
 namespace {
@@ -35,6 +36,7 @@ Runtime* choose_runtime(const Call& call) {
 bool run_under(Runtime& runtime, Call& call) {
   const locking::Lock lock;
   if (!runtime.is_active()) return false;
+  if (runtime.offloadables().has_ever_put_one_off()) adopt_awaited_arguments(call, runtime);
   const Circumstances circumstances(runtime, call);
   {
     // 1. Classify the call, make its writes safe, and recompute and lock its inputs. The lock is

@@ -26,7 +26,9 @@ Verdict classify_moment(const Call& call, const Circumstances& at, bool follows_
 
 Verdict classify_argument(const Argument& argument, const Circumstances& at) {
   if (!is_ordinary(argument.impl())) return Verdict::kSpecialTensor;
-  if (argument.is_on(at.device) && (argument.tracked() != nullptr || argument.shape_only)) {
+  // A write to a constant is recorded only as one to a plain tensor is.
+  const bool is_managed = argument.written ? argument.is_recomputable() : argument.tracked() != nullptr;
+  if (argument.is_on(at.device) && (is_managed || argument.shape_only)) {
     return Verdict::kRecorded;
   }
   const bool is_small = argument.storage_bytes() <= kMaxCopiedBytes;
@@ -49,7 +51,7 @@ Verdict classify_tensors(const Call& call, const Circumstances& at) {
   bool writes_checkpoint = false;
   bool writes_plain = false;
   for (const Argument& argument : call.tensors) {
-    if (argument.written) (argument.tracked() != nullptr ? writes_checkpoint : writes_plain) = true;
+    if (argument.written) (argument.is_recomputable() ? writes_checkpoint : writes_plain) = true;
   }
   const bool may_have_results =
       call.info.returns_new_tensors &&

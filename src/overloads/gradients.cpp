@@ -41,7 +41,7 @@ void mark_writes_as_from_gradients(const Call& call, const Circumstances& circum
   for (const Argument& argument : call.tensors) {
     if (!argument.written || argument.storage() == nullptr) continue;
     if (circumstances.position.in_backward ? !argument.impl().requires_grad()
-                                           : argument.tracked() != nullptr) {
+                                           : argument.is_recomputable()) {
       mark_as_from_gradients(*argument.storage(), circumstances);
     }
   }

@@ -9,6 +9,7 @@
 #include "runtime/convolutions.h"
 #include "runtime/modules.h"
 #include "runtime/writes.h"
+#include "overloads/offloading.h"
 
 namespace dtr::overloads {
 
@@ -16,6 +17,7 @@ using runtime::TrackedStorages;
 
 void OpenCall::prepare() {
   enter();
+  if (circumstances_.capturing || call_.info.has(kKeepsArguments)) note_taken_arguments(call_);
   // While the lock was free, another thread may have changed an input. Then all is done again.
   for (;;) {
     if (circumstances_.reads_checkpoints) keep_unmanageable_inputs();
@@ -31,7 +33,7 @@ void OpenCall::prepare() {
   runtime::renew_backward_on_this_thread();
   call_.tensors.grant();
   if (!call_.info.trusted) call_.tensors.watch_granted();
-  if (call_.info.may_write) begin_overwriting();
+  if (call_.info.may_write || !call_.info.trusted) begin_overwriting();
   stage_ = Stage::kKernelMayRun;
 }
 
@@ -59,9 +61,12 @@ void OpenCall::keep_unmanageable_inputs() {
     CheckpointStorage* storage = argument.tracked();
     if (storage == nullptr || argument.shape_only) continue;
     if (&storage->owner != &runtime_.storages() || circumstances_.capturing ||
-        call_.info.has(kKeepsArguments) ||
-        checkpoint_tensor::Slot::of(*storage->value).stream != circumstances_.stream) {
+        call_.info.has(kKeepsArguments)) {
       TrackedStorages::of(*storage).keep(*storage);
+    } else if (argument.is_offloadable()) {
+      runtime_.offloader().pass_to_stream(*storage->value, circumstances_.stream);
+    } else if (checkpoint_tensor::Slot::of(*storage->value).stream != circumstances_.stream) {
+      runtime_.storages().keep(*storage);
     }
   }
 }
@@ -70,10 +75,9 @@ void OpenCall::keep_unmanageable_inputs() {
 // and for blank ones that a custom operator may be about to fill without saying so.
 void OpenCall::prepare_unwatched_writes() {
   for (const Argument& argument : call_.tensors) {
-    if (CheckpointStorage* storage = argument.tracked();
-        storage != nullptr && !call_.info.trusted &&
-        storage->value.load()->producer->inputs.empty()) {
-      TrackedStorages::of(*storage).hand_over(*storage);
+    if (!call_.info.trusted && argument.is_recomputable() &&
+        argument.tracked()->value.load()->producer->inputs.empty()) {
+      TrackedStorages::of(*argument.tracked()).hand_over(*argument.tracked());
     }
     if (argument.written && checkpoint_tensor::has_left_its_base(argument.tensor())) {
       before_version_moves(*argument.tensor()._base().unsafeGetTensorImpl());
@@ -93,14 +97,18 @@ void OpenCall::classify_and_prepare_writes() {
     if (verdict_ == Verdict::kRecorded) verdict_ = classify(call_, circumstances_, from_gradients_);
     if (!call_.info.may_write) return;
     c10::SmallVector<c10::StorageImpl*, 4> storages;
+    c10::SmallVector<c10::StorageImpl*, 4> constants;
+    const bool spares_constants = verdict_ != Verdict::kRecorded && !call_.info.has(kTakesArguments);
     for (Argument& argument : call_.tensors) {
       if (!argument.written || argument.write_prepared || argument.storage() == nullptr) continue;
-      if (verdict_ == Verdict::kRecorded && argument.tracked() != nullptr) continue;
+      if (verdict_ == Verdict::kRecorded && argument.is_recomputable()) continue;
       argument.write_prepared = true;
-      storages.push_back(argument.storage());
+      argument.was_ours = CheckpointStorage::guarded(argument.storage()) != nullptr;
+      (spares_constants && argument.is_offloadable() ? constants : storages).push_back(argument.storage());
     }
-    if (storages.empty()) return;
-    runtime::before_write(storages);
+    if (storages.empty() && constants.empty()) return;
+    if (!constants.empty()) runtime::before_write_in_place(runtime_, constants);
+    if (!storages.empty()) runtime::before_write(storages);
   }
 }
 
@@ -153,14 +161,19 @@ void OpenCall::unlock_inputs() {
 
 void OpenCall::begin_overwriting() {
   for (const Argument& argument : call_.tensors) {
-    if (argument.is_overwritten()) runtime_.ledger().begin_overwrite(*inputs_[argument.input]);
+    // Where its write would not be seen, a custom kernel must not leave a stale copy behind.
+    const bool may_be_written = !checkpoint_tensor::kCanWatchWrites && !call_.info.trusted &&
+                                argument.input >= 0 && argument.is_offloadable();
+    if (argument.is_overwritten() || may_be_written) {
+      runtime_.ledger().begin_overwrite(*inputs_[argument.input]);
+    }
   }
 }
 
 void OpenCall::finish(FirstRun& run) {
   wrap_aliases(run.results);
   const NewResults found =
-      find_new_results(call_, circumstances_, run.results, recording_.has_value(), from_gradients_);
+      find_new_results(call_, circumstances_, run.results, recording_ || offloads_results(call_, circumstances_, verdict_), from_gradients_);
   if (circumstances_.capturing) note_graph_writes(call_, run.results, runtime_.device());
   runtime_.limiter().count_overshoot();
   if (recording_) {
@@ -189,7 +202,12 @@ void OpenCall::finish(FirstRun& run) {
     stage_ = Stage::kEnded;
     hand_over_written();
     if (call_.info.may_write) attribute_writes(call_, verdict_);
-    pack_low(found);
+    if (offloads_results(call_, circumstances_, verdict_)) {
+      running_.end();
+      make_results_offloadable(call_, circumstances_, found, run.results);
+    } else {
+      pack_low(found);
+    }
   }
   runtime_.census().after_call(cost);
 }
@@ -231,7 +249,9 @@ void OpenCall::hand_over_written() {
   for (const Argument& argument : call_.tensors) {
     if (!argument.is_overwritten()) continue;
     engine::Value* value = argument.granted->value;
-    if (value != nullptr) runtime_.storages().hand_over_in_place(*value);
+    if (value == nullptr) continue;
+    const bool stays = value->offloadable && std::cmp_equal(value->bytes, argument.granted->nbytes());
+    if (!stays) runtime_.storages().hand_over_in_place(*value);
   }
 }
 

@@ -22,7 +22,7 @@ bool is_adoptable(const c10::TensorImpl& impl) {
 }  // namespace
 
 NewResults find_new_results(const Call& call, const Circumstances& circumstances,
-                            std::span<const c10::IValue> results, bool recording,
+                            std::span<const c10::IValue> results, bool adopts,
                             bool from_gradients) {
   NewResults found;
   if (!call.info.returns_new_tensors) return found;
@@ -44,7 +44,7 @@ NewResults find_new_results(const Call& call, const Circumstances& circumstances
     const auto bytes = static_cast<Bytes>(storage->nbytes());
     found.bytes += bytes;
     if (from_gradients) mark_as_from_gradients(*storage, circumstances);
-    if (bytes >= min_bytes && recording && is_adoptable(impl)) {
+    if (bytes >= min_bytes && adopts && is_adoptable(impl)) {
       found.adoptable.push_back({&impl, place, index});
       found.adoptable_bytes += bytes;
     } else {

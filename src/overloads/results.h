@@ -17,14 +17,14 @@ struct NewResult {
 
 struct NewResults {
   Bytes bytes = 0;                           // Of all that are on the device.
-  c10::SmallVector<NewResult, 2> adoptable;  // Empty unless the call is being recorded.
+  c10::SmallVector<NewResult, 2> adoptable;  // Empty unless the call adopts any.
   Bytes adoptable_bytes = 0;
   c10::SmallVector<NewResult, 2> others;
 };
 
 // Also makes the device count them, and marks them if they follow from gradients.
 NewResults find_new_results(const Call& call, const Circumstances& circumstances,
-                            std::span<const c10::IValue> results, bool recording,
+                            std::span<const c10::IValue> results, bool adopts,
                             bool from_gradients);
 
 // Moves the result's buffer into a checkpoint storage, and puts a tensor over that in its place.

@@ -13,15 +13,15 @@ namespace {
 
 using checkpoint_tensor::CheckpointTensorImpl;
 
-CheckpointStorage* tracked_storage_of(const at::Tensor& tensor) {
-  return CheckpointStorage::tracked(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
+CheckpointStorage* guarded_storage_of(const at::Tensor& tensor) {
+  return CheckpointStorage::guarded(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
 }
 
 // The checkpoint tensor to return in the result's place, if it needs one.
 std::optional<at::Tensor> wrap_alias(const at::Tensor& result) {
   const c10::TensorImpl& impl = *result.unsafeGetTensorImpl();
-  CheckpointStorage* storage = tracked_storage_of(result);
-  if (storage == nullptr || CheckpointTensorImpl::is(impl) || !is_ordinary(impl))
+  CheckpointStorage* storage = guarded_storage_of(result);
+  if (storage == nullptr || checkpoint_tensor::GuardedTensorImpl::is(impl) || !is_ordinary(impl))
     return std::nullopt;
   if (impl.autograd_meta() != nullptr) {  // We could not carry it over.
     const locking::Lock lock;
@@ -57,7 +57,7 @@ void run_view(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::St
 
 at::Tensor run_view_of(const at::Tensor& base, c10::function_ref<at::Tensor()> kernel) {
   const checkpoint_tensor::KernelScope scope;
-  auto* storage = tracked_storage_of(base);
+  auto* storage = guarded_storage_of(base);
   if (storage == nullptr) return kernel();
   ++storage->kernels;
   const auto revoke = c10::make_scope_exit([&] { --storage->kernels; });

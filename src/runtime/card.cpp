@@ -115,6 +115,7 @@ void Card::begin_backward() {
   some_weights_.clear();
   std::size_t held = 0;
   for (const engine::Value* value : engine_.values()) {
+    if (value->offloadable) weight_sizes_.insert(value->bytes);
     if (!value->external) continue;
     weight_sizes_.insert(checkpoint_tensor::HeldInputs::bytes_of(*value));
     const c10::Storage& storage = checkpoint_tensor::HeldInputs::storage_of(*value);

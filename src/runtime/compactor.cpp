@@ -100,6 +100,7 @@ bool Compactor::move(engine::Value& value, std::span<const Window> windows) {
         windows, [&](Window w) { return device::overlaps(w, address, value.bytes); });
   });
   if (!target) return false;
+  engine_.await_store(value);
   device_.relocate(Slot::of(value).buffer(), std::move(target), value.bytes);
   return true;
 }

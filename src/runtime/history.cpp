@@ -60,7 +60,7 @@ struct Balance {
 
   void add(const Value& value, Bytes held_bytes) {
     held += held_bytes;
-    if (value.external) return;
+    if (value.producer == nullptr) return;
     ++(value.live ? live_values : dead_values);
     if (value.live) live_bytes += value.bytes;
     if (value.live && !value.resident) evicted_bytes += value.bytes;
@@ -77,7 +77,7 @@ struct Balance {
 Pieces find_pieces(std::span<Value* const> values, const std::vector<Bytes>& held) {
   Pieces pieces(values.size());
   for (const Value* value : values) {
-    if (value->external && held[value->index] == 0) continue;
+    if (value->producer == nullptr && held[value->index] == 0) continue;
     for (const auto& use : value->consumers) {
       for (const auto& output : use.op->outputs) {
         if (output.value != nullptr) pieces.join(output.value->index, value->index);
@@ -225,6 +225,10 @@ std::vector<Value*> History::find_uneconomic(const Rules& rules) {
   Balance whole;
   for (const Value* value : values) {
     if (value->external) held[value->index] = HeldInputs::bytes_held_for_history(*value);
+    // While a backward pass is to come, offloading it is better than keeping its dependents.
+    if (value->offloadable && !value->live && (rules.drops_ties || !steps_.has_graph())) {
+      held[value->index] = value->bytes;
+    }
     whole.add(*value, held[value->index]);
   }
   if (whole.held == 0 && whole.dead_values <= kFreeDeadValues) return {};
@@ -246,7 +250,7 @@ std::vector<Value*> History::find_uneconomic(const Rules& rules) {
   };
   std::vector<Value*> found = find_cheaper_than_input(values, held, rules.may_recompute);
   for (Value* value : values) {
-    if (value->live && !value->external && is_uneconomic(balances[pieces.root(value->index)])) {
+    if (value->live && value->producer != nullptr && is_uneconomic(balances[pieces.root(value->index)])) {
       found.push_back(value);
     }
   }

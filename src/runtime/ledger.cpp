@@ -9,14 +9,15 @@ namespace dtr::runtime {
 
 void Ledger::begin_call(Values inputs, std::uint64_t signature) {
   report();
-  const std::int64_t replays = engine_.counters().recomputed_ops;
+  const auto restores = [&] { return engine_.counters().recomputed_ops + engine_.counters().fetches; };
+  const std::int64_t before = restores();
   try {
     engine_.begin_call(inputs, signature);
   } catch (...) {
     pass_over();
     throw;
   }
-  if (engine_.counters().recomputed_ops != replays) pass_over();
+  if (restores() != before) pass_over();
 }
 
 void Ledger::end_call(Values inputs, Values held_inputs, engine::CallInfo& info,
@@ -52,6 +53,21 @@ void Ledger::hand_over(engine::Value& value) {
   report();
   note_given_up(value.bytes);
   engine_.hand_over(value);
+}
+
+engine::Value& Ledger::add_offloadable(Bytes bytes, std::unique_ptr<engine::Payload> slot) {
+  report();
+  if (engine_.is_traced()) {
+    level_ -= bytes;
+    reported_ = level_;
+    engine_.note_untracked({}, level_);
+  }
+  return engine_.add_constant(bytes, std::move(slot), engine::Placement::kResident);
+}
+
+bool Ledger::offload(engine::Value& value) {
+  if (value.resident) evict(value);
+  return !value.resident && value.transfer == engine::Value::Transfer::kNone;
 }
 
 bool Ledger::evict(engine::Value& value) {

@@ -30,6 +30,7 @@ class Ledger {
   void begin_call(Values inputs, std::uint64_t signature);
   void begin_overwrite(engine::Value& input) { engine_.begin_overwrite(input); }
   void lock(engine::Value& value) { engine_.lock(value); }
+  void await_store(engine::Value& value) { engine_.await_store(value); }
   void unlock(engine::Value& value) { engine_.unlock(value); }
   // Fills in info.allocations.
   void end_call(Values inputs, Values held_inputs, engine::CallInfo& info,
@@ -41,6 +42,10 @@ class Ledger {
   // REQUIRES for both: the value is resident.
   void keep(engine::Value& value);
   void hand_over(engine::Value& value);
+  // The bytes exist already, and have been untracked so far.
+  engine::Value& add_offloadable(Bytes bytes, std::unique_ptr<engine::Payload> slot);
+  // Evicts a constant, unless it is away already. Returns whether nothing but its copy is left.
+  bool offload(engine::Value& value);
   bool evict(engine::Value& value);
   void release(engine::Value& value);
   // The engine has freed these bytes.

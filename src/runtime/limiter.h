@@ -30,7 +30,7 @@ class Limiter final : private device::Gate {
  public:
   Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes,
           checkpoint_tensor::HeldInputs& held, History& history, StepTracker& steps, Census& census,
-          Card* card)
+          const Offloader& offloader, Card* card)
       : engine_(engine),
         device_(device),
         scopes_(scopes),
@@ -38,6 +38,7 @@ class Limiter final : private device::Gate {
         history_(history),
         steps_(steps),
         census_(census),
+        offloader_(offloader),
         card_(card) {}
 
   // Takes up the governing scope's limit, forgetting any that it had to raise.
@@ -51,6 +52,8 @@ class Limiter final : private device::Gate {
   void notice(c10::StorageImpl& storage, std::string_view op);
   // For the copy of an input that history would like. False if it should do without.
   bool make_room_for_copy(Bytes bytes);
+  // For a tensor that is to be offloadable, and is not counted yet. False if it would be refused.
+  bool evict_for_adoption(Bytes bytes);
   // Evicts until the bytes fit, or refuses, or raises the limit.
   void reserve(Bytes bytes, std::string_view op);
   // Refuses or raises the limit if this step has recomputed too much; see Note [Thrashing].
@@ -94,6 +97,7 @@ class Limiter final : private device::Gate {
   History& history_;
   StepTracker& steps_;
   Census& census_;
+  const Offloader& offloader_;
   Card* card_;  // Null unless the device is an accelerator.
 
   std::optional<std::string_view> noticing_for_;  // The operator, during notice().

@@ -17,6 +17,13 @@ void Origins::note(c10::StorageImpl& storage, const Origin& origin) {
   }
 }
 
+void Origins::move(const c10::StorageImpl& from, c10::StorageImpl& to) {
+  const Origin* origin = find(&from);
+  if (origin == nullptr) return;
+  note(to, Origin(*origin));
+  entries_.erase(&from);
+}
+
 Origin* Origins::find(const c10::StorageImpl* storage) {
   const auto found = entries_.find(storage);
   return found == entries_.end() ? nullptr : &found->second.origin;

@@ -5,6 +5,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "runtime/verdict.h"
+#include "checkpoint_tensor/checkpoint_storage.h"
 
 namespace dtr::runtime {
 
@@ -33,16 +34,19 @@ class Origins {
 
   // A weight or an optimizer's state stays one, whatever is noted of it later.
   void note(c10::StorageImpl& storage, const Origin& origin);
+  // The second storage has taken the buffer of the first.
+  void move(const c10::StorageImpl& from, c10::StorageImpl& to);
   // Null if nothing has been noted.
   Origin* find(const c10::StorageImpl* storage);
   std::size_t size() const { return entries_.size(); }
 
-  // Calls visit(const Origin&, Bytes) for each storage that is alive on the device.
+  // Calls visit(const Origin&, Bytes) for each storage that holds memory on the device.
   template <typename Visit>
   void for_each_on(c10::Device device, Visit visit) {
     purge();
     for (const auto& [storage, entry] : entries_) {
-      if (storage->device() != device) continue;
+      const auto* ours = checkpoint_tensor::CheckpointStorage::tracked(entry.storage._unsafe_get_target());
+      if (storage->device() != device || (ours != nullptr && !ours->value.load()->resident)) continue;
       visit(entry.origin, static_cast<engine::Bytes>(storage->nbytes()));
     }
   }

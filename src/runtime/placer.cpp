@@ -44,6 +44,7 @@ void Placer::pack_low(engine::Value& value) {
       Slot::of(value).stream != device_.current_stream()) {
     return;
   }
+  engine_.await_store(value);
   engine_.lock(value);
   const auto unlock = c10::make_scope_exit([&] { engine_.unlock(value); });
   pack_low(Slot::of(value).buffer(), value.bytes);

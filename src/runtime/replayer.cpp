@@ -43,6 +43,13 @@ void Replayer::free(engine::Value& value) {
   runtime_.ledger().on_freed(value.bytes);
 }
 
+bool Replayer::begin_store(engine::Value& value) { return runtime_.offloader().begin_store(value); }
+bool Replayer::end_store(engine::Value& value) { return runtime_.offloader().end_store(value); }
+void Replayer::begin_fetch(engine::Value& value) { runtime_.offloader().begin_fetch(value); }
+void Replayer::end_fetch(engine::Value& value) { runtime_.offloader().end_fetch(value); }
+void Replayer::abandon_fetch(engine::Value& value) { runtime_.offloader().abandon_fetch(value); }
+void Replayer::discard_copy(engine::Value& value) { Slot::of(value).copy.reset(); }
+
 bool Replayer::replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs) {
   Flight flight{.op = op, .outputs = outputs};
   begin_replay(flight);
@@ -68,8 +75,9 @@ void Replayer::begin_replay(Flight& flight) {
   const engine::Operator& op = flight.op;
   flight.inputs.resize(op.inputs.size());
   for (std::size_t i = 0; i < op.inputs.size(); ++i) {
-    const engine::Value& value = *op.inputs[i].value;
+    engine::Value& value = *op.inputs[i].value;
     if (value.external) continue;
+    if (value.offloadable) runtime_.offloader().pass_to_stream(value, flight.recipe.stream);
     flight.running.add(Slot::of(value).storage(), /*written=*/false);
     flight.inputs[i] =
         device::borrow_storage(Slot::of(value).buffer().get(), value.bytes, runtime_.device().id());
@@ -143,7 +151,7 @@ void Replayer::end_replay(Flight& flight) {
   }
   for (std::size_t i = 0; i < flight.outputs.size(); ++i) {
     engine::Value* value = flight.outputs[i].value;
-    if (value == nullptr || value->resident) continue;
+    if (value == nullptr || !value->needs_replay()) continue;
     device.note_own_use(flight.buffers[i], /*writes=*/true);
     Slot::of(*value).buffer() = std::move(flight.buffers[i]);
   }

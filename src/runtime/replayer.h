@@ -8,7 +8,8 @@ namespace dtr::runtime {
 
 class Runtime;
 
-// The engine's backend: frees real buffers, and fills them again by running recipes.
+// The engine's backend: frees real buffers, and fills them again by running recipes. It
+// passes transfers on to the Offloader.
 class Replayer final : public engine::Backend {
  public:
   explicit Replayer(Runtime& runtime) : runtime_(runtime) {}
@@ -18,6 +19,12 @@ class Replayer final : public engine::Backend {
   void surrender(engine::Value& value) override;
   bool may_evict(const engine::Value& value) override;
   void free(engine::Value& value) override;
+  bool begin_store(engine::Value& value) override;
+  bool end_store(engine::Value& value) override;
+  void begin_fetch(engine::Value& value) override;
+  void end_fetch(engine::Value& value) override;
+  void abandon_fetch(engine::Value& value) override;
+  void discard_copy(engine::Value& value) override;
 
  private:
   struct Flight;

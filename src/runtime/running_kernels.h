@@ -33,10 +33,13 @@ class RunningKernel {
 
   void add(const c10::StorageImpl* storage, bool written);
   bool is_spoiled() const { return spoiled_; }
+  // The kernel has returned.
+  void end() { uses_.clear(); }
 
   // For storages that are about to be written, or that the program is about to get. May free the
   // lock. No unspoiled replay reads them on return. False if some had to be spoiled.
   static bool await_replays(Storages storages);
+  static bool is_using(c10::StorageImpl& storage);
   static void forget_other_threads();
 
  private:

@@ -71,11 +71,8 @@ void Runtime::open(const std::shared_ptr<Scope>& scope,
   device_.sweep(true);
   scopes_.update_statistics();
   scopes_.set_late_backward(false);
-  // Before the scope opens, so that its peak does not count what a smaller limit evicts at once.
-  if (active_ && !device_.is_capturing()) {
-    history_.trim(steps_.is_over() ? History::Moment::kAfterStep : History::Moment::kBudgetOpens);
-    limiter_.shrink_to(scope->settings.limit);
-    scopes_.update_statistics();
+  if ((active_ || scope->settings.offloading.destination) && !device_.is_capturing()) {
+    make_room_for(*scope);
   }
   const bool outermost = !scopes_.any_open();
   ledger_.synchronize();
@@ -92,6 +89,22 @@ void Runtime::open(const std::shared_ptr<Scope>& scope,
   take_autograd_position();  // What came before the scope is no part of its step.
   steps_.on_budget_opens();
   begin_step();
+}
+
+// Before the scope opens, so that its peak does not count what its limit evicts at once.
+void Runtime::make_room_for(Scope& scope) {
+  if (active_) history_.trim(steps_.is_over() ? History::Moment::kAfterStep : History::Moment::kBudgetOpens);
+  const Bytes offloaded = engine_.counters().offloaded_bytes;
+  engine_.set_link(offloader_.use(scope.settings.offloading));
+  limiter_.shrink_to(scope.settings.limit);
+  try {
+    if (!scope.manual) offloadables_.adopt_allowed();
+  } catch (...) {
+    apply_scopes();
+    throw;
+  }
+  scope.stats.offloaded_bytes += engine_.counters().offloaded_bytes - offloaded;
+  scopes_.update_statistics();
 }
 
 void Runtime::close(Scope& scope) {
@@ -125,7 +138,7 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
                                      .limit = std::min(settings().limit, engine_.limit()),
                                      .cost_profile = std::string(
                                          device_.id().is_meta() ? settings().profile->name : ""),
-                                     .untracked = untracked}));
+                                     .untracked = untracked, .link = engine_.link()}));
   log_endings_.on_log_begins(scope);
   // A policy that remembered earlier steps would do what the log alone cannot predict.
   use_policy(policy_);
@@ -142,6 +155,7 @@ void Runtime::after_fork_in_child() {
 void Runtime::apply_scopes() {
   const Scope* scope = scopes_.governing();
   active_ = scope != nullptr;
+  engine_.set_link(offloader_.use(active_ ? scope->settings.offloading : Offloading()));
   device_.set_budget_open(scopes_.any_open());
   if (placer_) accelerator_->set_supplier(active_ ? placer_.get() : nullptr);
   scopes_.set_listener(active_ && scope->settings.minimal ? &minimizer_ : nullptr);
@@ -170,6 +184,8 @@ void Runtime::begin_step() {
     scopes_.governing()->settings.limit = minimizer_.limit();
     limiter_.reset();
   }
+  // A log has one bandwidth for all its steps.
+  if (!scopes_.any_logs()) engine_.set_link(offloader_.revise(engine_.link()));
   if (placer_) placer_->card().begin_step();
   limiter_.begin_step();
   ledger_.note_step();

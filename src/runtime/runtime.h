@@ -7,6 +7,8 @@
 #include "runtime/log_endings.h"
 #include "runtime/minimizer.h"
 #include "runtime/replayer.h"
+#include "runtime/offloadables.h"
+#include "runtime/offloader.h"
 
 namespace dtr::runtime {
 
@@ -53,6 +55,8 @@ class Runtime {
   LogEndings& log_endings() { return log_endings_; }
   const Minimizer& minimizer() const { return minimizer_; }
   Limiter& limiter() { return limiter_; }
+  Offloader& offloader() { return offloader_; }
+  Offloadables& offloadables() { return offloadables_; }
   // See Note [What follows from gradients].
   device::StorageSet& from_gradients() { return from_gradients_; }
   cost::CallStatistics& call_statistics() { return call_statistics_; }
@@ -60,16 +64,20 @@ class Runtime {
  private:
   explicit Runtime(device::Device& device);
 
+  void make_room_for(Scope& scope);
   void begin_step();
   void enter_lingering(const AutogradPosition& position, bool reads_checkpoints);
   void apply_scopes();
   void use_policy(const std::string& name);
   void stop_if_idle();
 
-  // Each part uses only those above it. The exception is the replayer, which the engine calls back.
+  // Each part uses only those above it. The exceptions are the first three, which the
+  // engine and the storages call back.
   device::Device& device_;
   device::Accelerator* accelerator_ = dynamic_cast<device::Accelerator*>(&device_);
   Replayer replayer_{*this};
+  Offloader offloader_{*this};
+  Offloadables offloadables_{*this};
   std::string policy_ = Settings().policy;
   engine::Engine engine_{replayer_, engine::find_policy(policy_).make()};
   Ledger ledger_{engine_, device_};
@@ -79,11 +87,11 @@ class Runtime {
   std::unique_ptr<Placer> placer_ =
       accelerator_ != nullptr ? std::make_unique<Placer>(engine_, *accelerator_, scopes_) : nullptr;
   TrackedStorages storages_{engine_, ledger_,       device_,
-                            held_,   placer_.get(), [this] { stop_if_idle(); }};
+                            held_,   placer_.get(), offloadables_, [this] { stop_if_idle(); }};
   History history_{engine_, ledger_, device_, held_, storages_, steps_};
   Census census_{engine_, device_, scopes_, held_};
   Limiter limiter_{engine_,  device_, scopes_, held_,
-                   history_, steps_,  census_, placer_ ? &placer_->card() : nullptr};
+                   history_, steps_,  census_, offloader_, placer_ ? &placer_->card() : nullptr};
   LogEndings log_endings_{device_.id(), scopes_, steps_, census_};
   Minimizer minimizer_;
   cost::CallStatistics call_statistics_;

@@ -13,6 +13,7 @@
 #include "device/device.h"
 #include "engine/engine.h"
 #include "logger/log_writer.h"
+#include "runtime/offloader.h"
 
 namespace dtr::runtime {
 
@@ -28,6 +29,7 @@ struct Settings {
   std::optional<engine::Bytes> min_bytes;  // If empty, see Note [Small results].
   const cost::Profile* profile = &cost::find_profile(cost::kDefaultProfile);
   bool replay_nondeterministic = false;
+  Offloading offloading;
 };
 
 // A scope is nested only in those of its own opener. Those of other openers hold beside it.
@@ -92,6 +94,7 @@ class Scopes final : private engine::Observer {
   bool is_binding() const { return any_open() || late_backward_; }
 
   bool any_open() const { return !open_.empty(); }
+  bool any_logs() const { return !logs_.empty(); }
   bool records(bool reads_checkpoints) const {
     return any_open() || (reads_checkpoints && lingering_ && lingering_->manual);
   }

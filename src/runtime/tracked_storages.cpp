@@ -8,6 +8,7 @@
 #include "runtime/modules.h"
 #include "runtime/origins.h"
 #include "runtime/running_kernels.h"
+#include "runtime/writes.h"
 
 namespace dtr::runtime {
 
@@ -17,6 +18,7 @@ namespace {
 
 // Whoever knows a better reason corrects it.
 void note_kept(CheckpointStorage& storage, const engine::Value& value) {
+  if (value.producer == nullptr) return;
   Origins::instance().note(
       storage, {.reason = Verdict::kKept, .module = replay::Recipe::of(*value.producer).module});
 }
@@ -36,11 +38,14 @@ void TrackedStorages::on_released(CheckpointStorage& storage) {
 
 void TrackedStorages::on_exposed(CheckpointStorage& storage) {
   const locking::Lock lock;
+  if (offloadables_.lend(storage)) return;
   // One that torch.empty has just made is about to be filled, and is then as any plain tensor.
   const engine::Value* value = storage.value;
-  const bool is_blank = value != nullptr && (value->producer->name == "aten::empty.memory_format" ||
+  const bool is_blank = value != nullptr && value->producer != nullptr && (value->producer->name == "aten::empty.memory_format" ||
                                              value->producer->name == "aten::empty_strided");
+  const bool is_constant = value != nullptr && value->producer == nullptr;
   hand_over(storage);
+  if (is_constant) before_outside_write(storage);
   if (!is_blank) storage.exposed = true;
   if (Origin* origin = Origins::instance().find(&storage)) {
     origin->reason = Verdict::kAddressTaken;
@@ -80,6 +85,7 @@ void TrackedStorages::hand_over(CheckpointStorage& storage) {
     engine::Value* value = storage.value;
     if (value == nullptr || !value->resident) continue;
     pack_low(*value);
+    ledger_.await_store(*value);
     device_.await_own_uses(Slot::of(*value).buffer().get(), /*writes=*/true);
     hand_over_in_place(*value);
   }
@@ -110,6 +116,7 @@ void TrackedStorages::keep_in_place(engine::Value& value) {
   auto storage = Slot::of(value).lock_storage();
   if (!storage) return;  // Another thread is dropping it.
   note_kept(*storage, value);
+  if (value.offloadable) offloadables_.on_turned_plain();
   ledger_.keep(value);
   storage->value = nullptr;
   held_.adopt(value, c10::Storage(std::move(storage)));
@@ -117,6 +124,8 @@ void TrackedStorages::keep_in_place(engine::Value& value) {
 }
 
 void TrackedStorages::hand_over_in_place(engine::Value& value) {
+  if (value.producer == nullptr) return keep_in_place(value);
+  ledger_.await_store(value);
   CheckpointStorage* storage = Slot::of(value).storage();
   DTR_REQUIRE(storage != nullptr && storage->value == &value);
   // A storage that another thread is dropping cannot be referred to any more.
@@ -134,8 +143,9 @@ bool TrackedStorages::evict(CheckpointStorage& storage) {
 }
 
 std::int64_t TrackedStorages::evict_all() {
-  if (engine_.evictable().empty() || device_.is_capturing()) return 0;
-  std::vector<engine::Value*> values;
+  std::vector<engine::Value*> values = engine_.evictable_constants();
+  if ((values.empty() && engine_.evictable().empty()) || device_.is_capturing()) return 0;
+  std::erase_if(values, [](const engine::Value* value) { return !value->live; });
   std::ranges::copy_if(engine_.evictable(), std::back_inserter(values), &engine::Value::live);
   return std::ranges::count_if(values, [&](engine::Value* value) { return ledger_.evict(*value); });
 }

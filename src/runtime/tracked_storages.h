@@ -6,6 +6,7 @@
 #include "checkpoint_tensor/slot.h"
 #include "runtime/ledger.h"
 #include "runtime/placer.h"
+#include "runtime/offloadables.h"
 
 namespace dtr::runtime {
 
@@ -17,13 +18,14 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
  public:
   // `placer` may be null. `after_release` is called whenever the program has dropped a storage.
   TrackedStorages(engine::Engine& engine, Ledger& ledger, device::Device& device,
-                  checkpoint_tensor::HeldInputs& held, Placer* placer,
+                  checkpoint_tensor::HeldInputs& held, Placer* placer, Offloadables& offloadables,
                   std::function<void()> after_release)
       : engine_(engine),
         ledger_(ledger),
         device_(device),
         held_(held),
         placer_(placer),
+        offloadables_(offloadables),
         after_release_(std::move(after_release)) {}
 
   static TrackedStorages& of(CheckpointStorage& storage) {
@@ -32,7 +34,7 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
 
   // Both make the storage resident and plain for good. After keep its history is dropped, and
   // replays read it where it is. After hand_over it may be written: they recompute its old
-  // contents.
+  // contents. A constant has none, so it is kept, and must be protected as a held input.
   void keep(CheckpointStorage& storage);
   void hand_over(CheckpointStorage& storage);
   // Keeps the storages of these live values, in order.
@@ -56,6 +58,7 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
   device::Device& device_;
   checkpoint_tensor::HeldInputs& held_;
   Placer* placer_;
+  Offloadables& offloadables_;
   std::function<void()> after_release_;
 };
 

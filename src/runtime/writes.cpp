@@ -62,6 +62,26 @@ void before_write(Storages written) {
   for (Runtime* runtime : Runtime::all()) protect_history(*runtime, storages);
 }
 
+void before_write_in_place(Runtime& runtime, Storages written) {
+  const auto find_read = [&] {
+    std::vector<engine::Value*> values;
+    for (c10::StorageImpl* storage : written) {
+      const CheckpointStorage* ours = CheckpointStorage::tracked(storage);
+      if (ours != nullptr && !ours->value.load()->consumers.empty()) values.push_back(ours->value);
+    }
+    return values;
+  };
+  if (!find_read().empty() && RunningKernel::await_replays(written)) {
+    runtime.storages().keep_all(nearest_live_dependents(find_read()));
+  }
+  c10::SmallVector<c10::StorageImpl*, 4> needed;
+  for (c10::StorageImpl* storage : written) {
+    const CheckpointStorage* ours = CheckpointStorage::tracked(storage);
+    if (ours == nullptr || !ours->value.load()->consumers.empty()) needed.push_back(storage);
+  }
+  if (!needed.empty()) before_write(needed);
+}
+
 void before_outside_write(c10::StorageImpl& storage) {
   c10::StorageImpl* const written = &storage;
   const locking::Lock lock;

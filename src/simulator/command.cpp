@@ -40,7 +40,8 @@ class Command {
 
   int run() {
     workloads_ = load_workloads(options_.logs, options_.jobs);
-    for (const Workload& workload : workloads_) {
+    for (Workload& workload : workloads_) {
+      workload.link = options_.offload.resolve(workload.log.header.link);
       for (const std::string& warning : workload.log.warnings) {
         console_.err << "dtr: warning: " << printable(warning) << '\n';
       }

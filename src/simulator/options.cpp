@@ -58,6 +58,18 @@ void add_grid_options(CLI::App& command, Options& options) {
                    "Show a progress bar; default: on a terminal");
 }
 
+void add_offload_options(CLI::App& command, OffloadOptions& offload) {
+  const auto add = [&](const char* name, std::optional<std::string>& option, const char* help) {
+    command.add_option_function<std::string>(
+        name, [&option](const std::string& text) { option = text; }, help);
+  };
+  add("--offload", offload.destination,
+      "Also evict by moving: to 'host', to 'disk', or 'none'; default: as the log was recorded");
+  add("--bandwidth", offload.bandwidth,
+      "Of each direction; default: the log's, else 25GB/s to the host and 2GB/s to a disk");
+  add("--offload-limit", offload.limit, "The most bytes to offload; default: the log's, else none");
+}
+
 }  // namespace
 
 std::variant<Options, int> parse_options(int argc, const char* const* argv,
@@ -104,6 +116,9 @@ std::variant<Options, int> parse_options(int argc, const char* const* argv,
   add_run_options(report, options, "the one of --budgets nearest 50% that completes");
   add_grid_options(report, options);
 
+  for (CLI::App* command : {&simulate, &lowest, &sweep, &report}) {
+    add_offload_options(*command, options.offload);
+  }
   for (CLI::App* command : {&simulate, &sweep, &report}) {
     command
         ->add_option("--max-slowdown", options.max_slowdown, "Stop as thrashed past this slowdown")

@@ -7,6 +7,7 @@
 
 #include "simulator/command.h"
 #include "simulator/workload.h"
+#include "simulator/offload_options.h"
 
 namespace dtr::simulator {
 
@@ -22,6 +23,7 @@ struct Options {
   bool has_own_budgets = false;
   double max_slowdown = kDefaultMaxSlowdown;
   double max_slowdown_of_lowest = kBudgetsMaxSlowdown;
+  OffloadOptions offload;
   unsigned jobs = 1;
   bool progress = false;
   std::string format = "table";

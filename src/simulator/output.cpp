@@ -44,6 +44,11 @@ Json to_json(const Outcome& outcome) {
       {"budget_percent", percent ? Json(*percent) : Json()},
       {"unlimited_peak_bytes", outcome.workload->unlimited_peak},
   };
+  if (outcome.workload->link.is_open()) {
+    json["bandwidth"] = outcome.workload->link.bytes_per_second;
+    json["offloaded_bytes"] = result.offloaded_bytes;
+    json["transfer_wait"] = result.transfer_wait;
+  }
   const std::string& profile = outcome.workload->log.header.cost_profile;
   if (!profile.empty()) json["cost_profile"] = profile;
   if (!outcome.workload->log.partial.empty()) json["partial"] = true;
@@ -142,9 +147,14 @@ void print_text(std::ostream& out, const Outcome& outcome) {
   print_row(out, "budget", budget);
   if (outcome.ok()) {
     print_row(out, "peak", format_size(result.peak_bytes));
+    const bool offloads = workload.link.is_open();
+    const std::string waiting = offloads ? " + " + format_time(result.transfer_wait) + " of waiting" : "";
     print_row(out, "slowdown",
               table_cell(outcome) + " (" + format_time(result.base_cost) + " + " +
-                  format_time(result.recompute_cost) + " of recomputation)");
+                  format_time(result.recompute_cost) + " of recomputation" + waiting + ")");
+    if (offloads) {
+      print_row(out, "offloaded", format_size(result.offloaded_bytes) + " at " + format_size(workload.link.bytes_per_second) + "/s");
+    }
     print_row(out, "evictions", format_count(result.evictions));
     print_row(out, "recomputed ops",
               format_count(result.recomputed_ops) + " (the log has " +

@@ -64,7 +64,7 @@ std::string_view Outcome::status() const {
 
 double Outcome::slowdown() const {
   if (result.base_cost == 0) return 1;
-  return static_cast<double>(result.base_cost + result.recompute_cost) /
+  return static_cast<double>(result.base_cost + result.lost_time()) /
          static_cast<double>(result.base_cost);
 }
 
@@ -90,12 +90,12 @@ Outcome Workload::simulate(const Budget& budget, std::string_view policy, double
   const double ceiling = kLongestCountableTime / std::max(1.0, static_cast<double>(base_cost));
   const engine::Bytes limit = budget.resolve(unlimited_peak);
   // The run itself could not see ahead.
-  const bool is_the_recorded_run = policy == log.header.policy && limit == log.header.limit;
+  const bool is_the_recorded_run = policy == log.header.policy && limit == log.header.limit && link == log.header.link;
   const engine::SimulationOptions options{.limit = limit,
                                           .policy = engine::find_policy(policy).name,
                                           .max_slowdown = std::min(max_slowdown, ceiling),
                                           .probe = probe,
-                                          .foresight = !is_the_recorded_run};
+                                          .foresight = !is_the_recorded_run, .link = link};
   return {this, options.policy, budget, options.limit, engine::simulate(log.trace, options)};
 }
 

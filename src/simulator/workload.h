@@ -47,6 +47,7 @@ struct Workload {
   std::int64_t operators = 0;
   engine::Nanos base_cost = 0;
   engine::Bytes unlimited_peak = 0;
+  engine::Link link;  // That simulations offload over.
 };
 
 }  // namespace dtr::simulator

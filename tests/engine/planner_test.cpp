@@ -160,7 +160,7 @@ TEST_CASE("a plan stands while nothing real changes") {
       planner::Step step = base;
       for (planner::Index i = 0; i < step.size(); ++i) change(step.moments[i].cost, round, i);
       planner::KnownSteps::Outcome outcome{kLimit, 1'000'000'000'000, /*evicted=*/true};
-      if (auto* known = steps.predict(step.moments[0].signature, step.first_untracked, kLimit)) {
+      if (auto* known = steps.predict(step.moments[0].signature, step.first_untracked, kLimit, {})) {
         if (steps.should_plan(*known)) {
           steps.plan(*known);
           ++plans;
@@ -169,7 +169,7 @@ TEST_CASE("a plan stands while nothing real changes") {
           outcome = {kLimit, overrun, true, /*began_with_plan=*/true, known->id};
           for (const auto& action : known->plan->actions) {
             if (action.position.is_replay())
-              outcome.recompute_cost += step.moments[action.position.op].cost;
+              outcome.lost_time += step.moments[action.position.op].cost;
           }
         }
       }

@@ -6,8 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 SOURCES = [path for path in (ROOT / "src").rglob("*") if path.suffix in (".h", ".cpp")]
 # Each may include only itself and those after it.
-LAYERS = ["api", "hooks", "overloads", "runtime", "replay", "checkpoint_tensor", "device", "cost"]
-LAYERS += ["locking", "simulator", "logger", "explanation", "engine"]
+LAYERS = ["api", "hooks", "overloads", "runtime", "replay", "checkpoint_tensor", "transfer"]
+LAYERS += ["device", "cost", "locking", "simulator", "logger", "explanation", "engine"]
 
 
 def test_includes_run_one_way():

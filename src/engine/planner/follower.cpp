@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/contract.h"
+#include <utility>
 
 namespace dtr::engine::planner {
 
@@ -16,7 +17,7 @@ void Follower::start(Engine& engine, const Step& step, const Plan& plan) {
   created_ = 0;
   offers_.clear();
   first_offer_ = 0;
-
+  queued_transfers_ = begun_transfers_ = 0;
   for (Value* value : engine.values()) {
     if (value->producer != nullptr && value->live)
       items_.push_back({value, step.reads_older_values});
@@ -26,6 +27,22 @@ void Follower::start(Engine& engine, const Step& step, const Plan& plan) {
                     [](const Tracked& older) { return older.value->id; });
   for (Index item = first_older; item < std::ssize(items_); ++item) {
     numbers_[*items_[item].value].item = item;
+    offers_.push_back(item);
+  }
+  track_offloadables();
+}
+
+// Those that exist already are known by the order of their making.
+void Follower::track_offloadables() {
+  offloadables_ = 0;
+  if (step_->offloadables.empty()) return;
+  std::vector<Value*> values;
+  std::ranges::copy_if(engine_->values(), std::back_inserter(values),
+                       [](const Value* value) { return value->offloadable && value->live; });
+  std::ranges::sort(values, {}, &Value::id);
+  for (Value* value : values) on_created(*value);
+  for (const Index item : plan_->leaving) {
+    items_[item].held = false;
     offers_.push_back(item);
   }
 }
@@ -38,9 +55,10 @@ void Follower::stop() {
   items_.clear();
 }
 
-void Follower::prepare(std::uint64_t signature) {
+void Follower::prepare(std::uint64_t signature, bool with_replays) {
   if (step_->moments[plan_->actions[next_].position.moment].signature != signature) return;
-  while (following() && plan_->actions[next_].position.is_replay()) {
+  begin_transfers();
+  while (with_replays && following() && plan_->actions[next_].position.is_replay()) {
     Operator* op = nullptr;
     for (const Index item : step_->outputs_of(plan_->actions[next_].position.op)) {
       const Value* value = items_[item].value;
@@ -49,6 +67,30 @@ void Follower::prepare(std::uint64_t signature) {
     begin_run();
     if (op != nullptr && !engine_->rerun(*op)) return;
     end_run();
+    begin_transfers();
+  }
+}
+
+void Follower::queue_transfers() {
+  for (; queued_transfers_ < plan_->transfers.size(); ++queued_transfers_) {
+    const Plan::Transfer& transfer = plan_->transfers[queued_transfers_];
+    if (std::cmp_greater(transfer.action, next_)) break;
+    if (transfer.is_fetch) items_[transfer.item].held = true;
+  }
+}
+
+// A fetch allocates, which only a call's preparation may do. So some begin later than planned.
+void Follower::begin_transfers() {
+  queue_transfers();
+  while (begun_transfers_ < queued_transfers_) {
+    const Plan::Transfer& transfer = plan_->transfers[begun_transfers_++];
+    const auto [value, held] = items_[transfer.item];
+    if (value == nullptr) continue;
+    if (!transfer.is_fetch) {
+      engine_->store(*value);
+    } else if (held) {
+      engine_->prefetch(*value);
+    }
   }
 }
 
@@ -64,11 +106,18 @@ void Follower::advance(std::uint64_t hash) {
 }
 
 Value* Follower::victim() {
-  for (; first_offer_ < offers_.size(); ++first_offer_) {
-    const auto [value, held] = items_[offers_[first_offer_]];
-    if (value != nullptr && !held && value->pool_index != Value::kNowhere) return value;
+  Value* soonest_stored = nullptr;  // Evicting one that is being stored would wait for that.
+  for (std::size_t offer = first_offer_; offer < offers_.size(); ++offer) {
+    const auto [value, held] = items_[offers_[offer]];
+    if (value == nullptr || held || !engine_->can_evict(*value)) {
+      std::swap(offers_[offer], offers_[first_offer_++]);
+    } else if (!engine_->is_being_stored(*value)) {
+      return value;
+    } else if (soonest_stored == nullptr || value->transfer_end < soonest_stored->transfer_end) {
+      soonest_stored = value;
+    }
   }
-  return nullptr;
+  return soonest_stored;
 }
 
 bool Follower::keeps(const Value& value) const {
@@ -82,6 +131,10 @@ bool Follower::has_dropped(const Value& value) const {
 }
 
 void Follower::on_created(Value& value) {
+  if (value.offloadable && offloadables_ < step_->offloadables.size()) {
+    const Index item = numbers_[value].item = step_->offloadables[offloadables_++].item;
+    items_[item] = {&value, true};
+  }
   // Constants may come before start(), so they are not counted.
   if (value.producer == nullptr) return;
   const auto end = static_cast<Index>(step_->items.size());
@@ -113,6 +166,7 @@ std::span<const Index> Follower::dropped() const {
 
 // Inputs are let go before a replay, so that it may take their buffers.
 void Follower::begin_run() {
+  queue_transfers();
   for (const Index item : step_->outputs_of(plan_->actions[next_].position.op)) {
     items_[item].held = true;
   }

@@ -20,8 +20,8 @@ class Follower {
   void stop();
   bool following() const { return plan_ != nullptr; }
 
-  // Runs the replays before the next moment, if that has this signature.
-  void prepare(std::uint64_t signature);
+  // Begins the transfers and runs the replays before the next moment, if that has this signature.
+  void prepare(std::uint64_t signature, bool with_replays);
   // A moment is over. Stops unless `hash`, of the step so far, is as planned.
   void advance(std::uint64_t hash);
 
@@ -45,6 +45,9 @@ class Follower {
 
   Index item_of(const Value& value) const;
   std::span<const Index> dropped() const;
+  void track_offloadables();
+  void queue_transfers();
+  void begin_transfers();
   void begin_run();
   void end_run();
 
@@ -55,6 +58,10 @@ class Follower {
   // The step's items, then the values of earlier steps.
   std::vector<Tracked> items_;
   Index created_ = 0;
+  std::size_t offloadables_ = 0;  // Of the step's, those that have appeared.
+  // In the plan's transfers: those that are due, and those that have begun.
+  std::size_t queued_transfers_ = 0;
+  std::size_t begun_transfers_ = 0;
   SlotTable<Number> numbers_;
   std::vector<Index> offers_;  // From first_offer_ on; some may no longer be valid.
   std::size_t first_offer_ = 0;

@@ -94,7 +94,7 @@ bool GapSplitter::add_replay(Index op, std::optional<Position> replaces, double 
   schedule_.add_work(8);
   replay_places_[op] = replays_.size();
   replays_.push_back({op, replaces});
-  return std::ranges::all_of(step_.inputs_of(op),
+  return std::ranges::all_of(step_.inputs_of_replay(op),
                              [&](Index item) { return provide(item, op, replaces, allowance); });
 }
 

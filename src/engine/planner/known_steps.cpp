@@ -22,6 +22,8 @@ constexpr int kMostPatience = 512;
 constexpr Nanos kFirstPlanParts = 8;
 constexpr Nanos kFreshPlanParts = 32;
 constexpr Nanos kFullPlanParts = 128;
+// Only a plan can hide transfers.
+constexpr Nanos kFirstOffloadingPlanParts = 2;
 
 bool is_close(Bytes a, Bytes b, Bytes limit) { return std::abs(a - b) <= limit / kMemoryParts; }
 
@@ -52,18 +54,19 @@ bool has_same_costs(const Step& a, const Step& b) {
   return difference <= kLeastDrift;
 }
 
-// What the plan's replays take at this step's costs.
+// What the plan adds at this step's costs.
 Nanos price(const Plan& plan, const Step& step) {
-  Nanos cost = 0;
+  Nanos cost = plan.wait;
   for (const Plan::Action& action : plan.actions) {
     if (action.position.is_replay()) cost += step.moments[action.position.op].cost;
   }
   return cost;
 }
 
-void set_limit(KnownStep& known, Bytes limit) {
-  if (known.limit == limit) return;
+void set_limit(KnownStep& known, Bytes limit, const Link& link) {
+  if (known.limit == limit && known.link == link) return;
   known.limit = limit;
+  known.link = link;
   known.online_cost = kForever;
   known.credit = 0;
   known.effort.reset();
@@ -93,19 +96,20 @@ void KnownSteps::learn(const Step& step, const Outcome& outcome) {
     const Nanos credit = inherits ? std::exchange(found->credit, 0) : 0;
     KnownStep& added = add(step);
     added.limit = outcome.limit;
+    added.link = outcome.link;
     added.sightings = sightings;
     added.credit = credit;
   }
   KnownStep& known = steps_.front();
   if (previous != nullptr) previous->successor = known.id;
-  set_limit(known, outcome.limit);
+  set_limit(known, outcome.limit, outcome.link);
   known.sightings = std::min(known.sightings + 1, 2);
   review_plan(known, step, outcome);
 }
 
 // Decides whether the step should be planned again, and adds what that would have saved.
 void KnownSteps::review_plan(KnownStep& known, const Step& step, const Outcome& outcome) {
-  const Nanos cost = outcome.recompute_cost;
+  const Nanos cost = outcome.lost_time;
   const bool followed = known.plan && outcome.completed_plan == known.id;
   const Nanos overrun = followed ? cost - price(*known.plan, step) : 0;
   // A second overrun has a cause that no plan can see, such as a fragmented device.
@@ -127,11 +131,12 @@ void KnownSteps::review_plan(KnownStep& known, const Step& step, const Outcome& 
   if (known.effort == Effort::kQuick) {
     known.credit += cost / kFullPlanParts;
   } else if (!known.effort) {
-    known.credit += known.plan ? std::max(overrun, cost / kFreshPlanParts) : cost / kFirstPlanParts;
+    const Nanos parts = known.link.is_open() ? kFirstOffloadingPlanParts : kFirstPlanParts;
+    known.credit += known.plan ? std::max(overrun, cost / kFreshPlanParts) : cost / parts;
   }
 }
 
-KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes limit) {
+KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes limit, const Link& link) {
   KnownStep* best = nullptr;
   int best_rank = 0;
   for (KnownStep& known : steps_) {
@@ -154,20 +159,20 @@ KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes l
     }
     best = &add(shifted);
   }
-  if (best != nullptr) set_limit(*best, limit);
+  if (best != nullptr) set_limit(*best, limit, link);
   return best;
 }
 
 bool KnownSteps::should_plan(const KnownStep& known) const {
   if (known.effort == Effort::kFull || known.online_cost == 0) return false;
   return !thrifty_ ||
-         (known.sightings > 1 && known.credit >= planning_time(known.step, next_effort(known)));
+         (known.sightings > 1 && known.credit >= planning_time(known.step, known.link, next_effort(known)));
 }
 
 void KnownSteps::plan(KnownStep& known) const {
   known.effort = next_effort(known);
   known.credit = 0;
-  std::optional<Plan> fresh = make_plan(known.step, known.limit, *known.effort);
+  std::optional<Plan> fresh = make_plan(known.step, known.limit, known.link, *known.effort);
   // A quick plan for new costs is often worse than the full one that we have.
   if (known.plan) known.plan->cost = price(*known.plan, known.step);
   const bool old_is_better = fresh && known.plan && known.plan->cost < fresh->cost;

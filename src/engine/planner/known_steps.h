@@ -4,7 +4,7 @@
 #include <list>
 #include <optional>
 
-#include "engine/planner/planner.h"
+#include "engine/planner/offload_planner.h"
 
 namespace dtr::engine::planner {
 
@@ -14,9 +14,10 @@ struct KnownStep {
   int sightings = 0;
   std::uint64_t successor = 0;  // The id of the step that last came next.
 
-  // All below holds for this limit.
+  // All below holds for this limit and link.
   Bytes limit = 0;
-  Nanos online_cost = kForever;  // The recomputation when it last ran without a plan.
+  Link link;
+  Nanos online_cost = kForever;  // The time that it lost when it last ran without a plan.
   Nanos credit = 0;              // What the next attempt would have saved since the last.
   std::optional<Effort> effort;  // Of the last attempt, unless the step has drifted since.
   std::optional<Plan> plan;
@@ -33,15 +34,16 @@ class KnownSteps {
   // How a step went.
   struct Outcome {
     Bytes limit = 0;
-    Nanos recompute_cost = 0;
+    Nanos lost_time = 0;
     bool evicted = false;
     bool began_with_plan = false;
     std::uint64_t completed_plan = 0;  // The id of the step whose plan it followed to the end.
+    Link link;
   };
   void learn(const Step& step, const Outcome& outcome);
 
   // The step that most likely begins like this, or null. Valid until learn().
-  KnownStep* predict(std::uint64_t signature, Bytes untracked, Bytes limit);
+  KnownStep* predict(std::uint64_t signature, Bytes untracked, Bytes limit, const Link& link);
   bool should_plan(const KnownStep& known) const;
   void plan(KnownStep& known) const;
 

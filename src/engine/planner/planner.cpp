@@ -4,6 +4,7 @@
 
 #include "engine/contract.h"
 #include "engine/planner/search.h"
+#include <utility>
 
 namespace dtr::engine::planner {
 namespace {
@@ -25,30 +26,26 @@ std::int64_t work_for(const Step& step, Effort effort) {
 Plan to_plan(const Schedule& schedule) {
   const Step& step = schedule.step();
   Plan plan;
+  Bytes held = 0;
   for (Index moment = 0; moment < step.size(); ++moment) {
+    Bytes peak_before = held + step.moments[moment].fixed_peak;
     for (const Schedule::Run& run : schedule.batch(moment)) {
       const Position position{moment, run.op};
       const auto drop_if_done = [&](Index item) {
-        if (!schedule.is_held_after(item, position)) plan.dropped.push_back(item);
+        if (step.items[item].producer != kNone && !schedule.is_held_after(item, position)) {
+          plan.dropped.push_back(item);
+        }
       };
-      std::ranges::for_each(step.inputs_of(run.op), drop_if_done);
+      std::ranges::for_each(position.inputs(step), drop_if_done);
       std::ranges::for_each(step.outputs_of(run.op), drop_if_done);
-      plan.actions.push_back({position, static_cast<Index>(plan.dropped.size())});
+      const Bytes peak = std::max(held + step.moments[moment].fixed + run.allocates,
+                                  std::exchange(peak_before, 0));
+      held += run.change;
+      plan.actions.push_back({position, static_cast<Index>(plan.dropped.size()), peak});
       if (position.is_replay()) plan.cost += step.moments[run.op].cost;
     }
   }
   return plan;
-}
-
-bool has_moment_beyond(const Step& step, Bytes limit) {
-  for (Index moment = 0; moment < step.size(); ++moment) {
-    Bytes needed = step.moments[moment].fixed + step.moments[moment].allocates;
-    for (const Index item : step.inputs_of(moment)) {
-      if (!step.items[item].is_fixed(moment)) needed += step.items[item].bytes;
-    }
-    if (needed > limit) return true;
-  }
-  return false;
 }
 
 int draw_focus(Search& search) { return 2 << search.draw(3); }
@@ -138,8 +135,20 @@ void improve(Schedule& schedule, Search& search, Bytes limit, std::int64_t work)
 
 }  // namespace
 
+Bytes largest_moment(const Step& step) {
+  Bytes largest = 0;
+  for (Index moment = 0; moment < step.size(); ++moment) {
+    Bytes needed = step.moments[moment].fixed + step.moments[moment].allocates;
+    for (const Index item : step.inputs_of(moment)) {
+      if (!step.items[item].is_fixed(moment)) needed += step.items[item].bytes;
+    }
+    largest = std::max(largest, needed);
+  }
+  return largest;
+}
+
 std::optional<Plan> make_plan(const Step& step, Bytes limit, Effort effort) {
-  if (has_moment_beyond(step, limit)) return std::nullopt;
+  if (largest_moment(step) > limit) return std::nullopt;
   Schedule schedule(step);
   Search search(schedule);
   const std::int64_t work = work_for(step, effort);

@@ -11,14 +11,28 @@ struct Plan {
   struct Action {
     Position position;
     Index end_dropped;  // In `dropped`; its range begins where the previous action's ends.
+    Bytes peak = 0;     // The memory in use while it runs.
   };
 
   std::vector<Action> actions;  // Every run, in order.
   std::vector<Index> dropped;   // Items whose buffers are not needed after a run that touches them.
-  Nanos cost = 0;               // Of the replays.
+  Nanos cost = 0;               // Of the replays and of `wait`.
+
+  // The rest is empty unless it offloads.
+  struct Transfer {
+    Index action;  // It begins before this one.
+    Index item;
+    bool is_fetch;
+  };
+  std::vector<Transfer> transfers;  // In order.
+  std::vector<Index> leaving;       // Constants that are not needed at first, the least first.
+  Nanos wait = 0;                   // For transfers.
 };
 
 enum class Effort : std::uint8_t { kQuick, kFull };
+
+// The most memory that one moment needs by itself. No plan takes less.
+Bytes largest_moment(const Step& step);
 
 // Deterministic. Nothing if it finds no schedule within the limit.
 std::optional<Plan> make_plan(const Step& step, Bytes limit, Effort effort);

@@ -16,6 +16,9 @@ void Recorder::start(std::span<Value* const> values, Bytes untracked) {
   step_.inputs.clear();
   step_.outputs.clear();
   step_.items.clear();
+  step_.offloadables.clear();
+  step_.writes.clear();
+  step_.backward_starts.clear();
   step_.reads_older_values = false;
   items_by_id_.clear();
   fixed_from_.clear();
@@ -27,9 +30,17 @@ void Recorder::start(std::span<Value* const> values, Bytes untracked) {
   for (const Value* value : values) {
     if (value->external) continue;
     const bool evictable = value->producer != nullptr && !value->pinned;
-    if (value->live || !evictable) older_.push_back({value->id, value->bytes, evictable});
+    if (value->live || (!evictable && value->resident)) {
+      older_.push_back({value->id, value->bytes, evictable, value->offloadable && value->live});
+    }
   }
   std::ranges::sort(older_, {}, &Older::id);
+  for (Older& older : older_) {
+    if (!older.offloadable) continue;
+    mix(older.bytes);
+    older.item = add_constant(older.bytes);
+    step_.offloadables.push_back({.item = older.item, .is_older = true});
+  }
 }
 
 void Recorder::on_event(const Event& event) {
@@ -39,8 +50,12 @@ void Recorder::on_event(const Event& event) {
       return add_call(event);
     case Event::Kind::kConstant:
       mix(event.bytes);
-      add_item(event.value, {.bytes = event.bytes, .lost_at = kNone, .fixed_until = kNever});
-      fixed_from_.back() = step_.size();
+      name_item(event.value, add_constant(event.bytes));
+      if (event.placement != Placement::kFixed) {
+        step_.offloadables.push_back({.item = static_cast<Index>(step_.items.size()) - 1,
+                                      .is_older = step_.moments.empty(),
+                                      .from = step_.size()});
+      }
       return;
     case Event::Kind::kRelease:
       return release(event.value);
@@ -52,8 +67,9 @@ void Recorder::on_event(const Event& event) {
       untracked_ = event.bytes;
       for (const Bytes peak : event.peaks) untracked_peak_ = std::max(untracked_peak_, peak);
       return;
-    case Event::Kind::kEvict:
     case Event::Kind::kBackward:
+      return step_.backward_starts.push_back(step_.size());
+    case Event::Kind::kEvict:
     case Event::Kind::kStep:
       return;
   }
@@ -65,7 +81,8 @@ const Step* Recorder::finish() {
   recording_ = false;
   if (step_.reads_older_values) {
     for (Index item = 0; item < std::ssize(step_.items); ++item) {
-      if (step_.items[item].released_at == kNever) step_.inputs.push_back(item);
+      const Item& info = step_.items[item];
+      if (info.released_at == kNever && info.producer != kNone) step_.inputs.push_back(item);
     }
     step_.moments.back().end_input = static_cast<Index>(step_.inputs.size());
   }
@@ -73,8 +90,10 @@ const Step* Recorder::finish() {
   return &step_;
 }
 
-Index Recorder::find(ValueId id) const {
-  return id - first_id_ < items_by_id_.size() ? items_by_id_[id - first_id_] : kNone;
+Index Recorder::find(ValueId id) {
+  if (id - first_id_ < items_by_id_.size()) return items_by_id_[id - first_id_];
+  const Older* older = find_older(id);
+  return older != nullptr ? older->item : kNone;
 }
 
 Recorder::Older* Recorder::find_older(ValueId id) {
@@ -129,8 +148,10 @@ void Recorder::add_call(const Event& event) {
       }
     }
     mix(result.bytes + result.overwrites);
-    step_.outputs.push_back(static_cast<Index>(step_.items.size()));
-    add_item(result.id, item);
+    name_item(result.id, step_.outputs.emplace_back(add_item(item)));
+  }
+  for (const ValueId id : event.written) {
+    if (const Index item = find(id); item != kNone) step_.writes.push_back({now, item});
   }
   if (!event.call.allocations.empty()) {
     moment.allocates = std::max(moment.allocates, event.call.allocations.back());
@@ -139,16 +160,26 @@ void Recorder::add_call(const Event& event) {
   moment.hash = hash_;
 }
 
-void Recorder::add_item(ValueId id, const Item& item) {
+Index Recorder::add_constant(Bytes bytes) {
+  const Index item = add_item({.bytes = bytes, .lost_at = kNone, .fixed_until = kNever});
+  fixed_from_[item] = step_.size();
+  return item;
+}
+
+Index Recorder::add_item(const Item& item) {
+  step_.items.push_back(item);
+  fixed_from_.push_back(kNever);
+  last_read_.push_back(kNone);
+  return static_cast<Index>(step_.items.size()) - 1;
+}
+
+void Recorder::name_item(ValueId id, Index item) {
   if (items_by_id_.empty()) first_id_ = id;
   if (id - first_id_ >= kMaxIds) recording_ = false;
   if (recording_) {
     items_by_id_.resize(id - first_id_, kNone);
-    items_by_id_.push_back(static_cast<Index>(step_.items.size()));
+    items_by_id_.push_back(item);
   }
-  step_.items.push_back(item);
-  fixed_from_.push_back(kNever);
-  last_read_.push_back(kNone);
 }
 
 void Recorder::take_out(const Event& event) {
@@ -164,6 +195,10 @@ void Recorder::take_out(const Event& event) {
       untracked_ += older->bytes;
     }
     return;
+  }
+  const auto offloadable = std::ranges::lower_bound(step_.offloadables, index, {}, &Offloadable::item);
+  if (offloadable != step_.offloadables.end() && offloadable->item == index) {
+    offloadable->is_taken_out = true;
   }
   Item& item = step_.items[index];
   item.lost_at = std::min(item.lost_at, now);
@@ -213,8 +248,9 @@ void Recorder::add_fixed_values() {
     const Item& item = step_.items[i];
     add(item.bytes, fixed_from_[i], item.producer == kNone ? gone_at_[i] : item.released_at);
   }
+  for (Offloadable& constant : step_.offloadables) constant.until = gone_at_[constant.item];
   for (const Older& older : older_) {
-    if (older.evictable && !step_.reads_older_values) continue;
+    if (older.offloadable || (older.evictable && !step_.reads_older_values)) continue;
     add(older.bytes, 0, older.read ? kNever : older.released_at);
   }
   Bytes level = 0;

@@ -32,15 +32,19 @@ class Recorder final : public Observer {
     ValueId id;
     Bytes bytes;
     bool evictable;
+    bool offloadable;
     bool read = false;
     Index released_at = kNever;
+    Index item = kNone;  // If it is offloadable.
   };
 
-  Index find(ValueId id) const;
+  Index find(ValueId id);
   Older* find_older(ValueId id);
   void add_moment(std::uint64_t signature, std::span<const ValueId> inputs);
   void add_call(const Event& event);
-  void add_item(ValueId id, const Item& item);
+  Index add_constant(Bytes bytes);
+  Index add_item(const Item& item);
+  void name_item(ValueId id, Index item);
   void take_out(const Event& event);
   void release(ValueId id);
   void add_fixed_values();

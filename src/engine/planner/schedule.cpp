@@ -61,7 +61,7 @@ bool Schedule::can_remove(Position replay) const {
 
 void Schedule::remove(Position replay) {
   const auto erase = [&](Position position) {
-    for (const Index item : step_.inputs_of(position.op)) {
+    for (const Index item : position.inputs(step_)) {
       if (step_.items[item].is_fixed(position.moment)) continue;
       const Position before = *around(item, position).before;
       if (before.is_replay() && before.op == step_.items[item].producer)
@@ -107,12 +107,12 @@ void Schedule::link(Position position) {
                {position.op, 0, allocates});
   set_dirty(position.moment);
   if (position.is_replay()) cost_ += op.cost + 1;
-  for (const Index item : step_.inputs_of(position.op)) add_touch(item, position);
+  for (const Index item : position.inputs(step_)) add_touch(item, position);
   for (const Index item : step_.outputs_of(position.op)) add_touch(item, position);
 }
 
 void Schedule::unlink(Position position) {
-  for (const Index item : step_.inputs_of(position.op)) remove_touch(item, position);
+  for (const Index item : position.inputs(step_)) remove_touch(item, position);
   for (const Index item : step_.outputs_of(position.op)) remove_touch(item, position);
   std::vector<Run>& batch = batches_[position.moment];
   batch.erase(std::ranges::lower_bound(batch, position.op, {}, &Run::op));

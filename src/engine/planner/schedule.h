@@ -27,6 +27,9 @@ struct Position {
   Index op = 0;
 
   bool is_replay() const { return op != moment; }
+  std::span<const Index> inputs(const Step& step) const {
+    return is_replay() ? step.inputs_of_replay(op) : step.inputs_of(op);
+  }
   // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the implied 0 for a pointer.
   friend auto operator<=>(const Position&, const Position&) = default;
 };

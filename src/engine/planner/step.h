@@ -22,6 +22,8 @@ struct Moment {
   Bytes fixed_peak = 0;  // The most of that since the previous moment.
   Bytes allocates = 0;
   Bytes replay_scratch = 0;
+  // Its results come back by a fetch, so that its replays read nothing; see Note [Plans that offload].
+  bool is_fetched = false;
   // Its ranges in Step::inputs and Step::outputs.
   Index first_input = 0;
   Index end_input = 0;
@@ -44,11 +46,28 @@ struct Item {
   bool can_stay(Index from, Index to) const { return from > lost_at || to <= lost_at; }
 };
 
+// A constant that may be offloaded. It is part of the fixed memory.
+struct Offloadable {
+  Index item;
+  bool is_older;  // Than the step.
+  Index from = 0;
+  Index until = kNever;
+  bool is_taken_out = false;  // The step pins or keeps it.
+};
+
+struct Write {
+  Index moment;
+  Index item;
+};
+
 struct Step {
   std::vector<Moment> moments;  // The last stands for the step's end.
   std::vector<Index> inputs;    // Items, none twice in one moment.
   std::vector<Index> outputs;
   std::vector<Item> items;
+  std::vector<Offloadable> offloadables;  // In the order of their items.
+  std::vector<Write> writes;              // To those, in order.
+  std::vector<Index> backward_starts;
   // Whether it reads values of earlier steps. If so, it is taken to leave its own for the next.
   bool reads_older_values = false;
   Bytes first_untracked = 0;  // The untracked level at the first moment.
@@ -57,6 +76,9 @@ struct Step {
   std::span<const Index> inputs_of(Index moment) const {
     const Moment& m = moments[moment];
     return {inputs.begin() + m.first_input, inputs.begin() + m.end_input};
+  }
+  std::span<const Index> inputs_of_replay(Index moment) const {
+    return moments[moment].is_fetched ? std::span<const Index>() : inputs_of(moment);
   }
   std::span<const Index> outputs_of(Index moment) const {
     const Moment& m = moments[moment];

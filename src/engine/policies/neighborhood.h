@@ -1,4 +1,4 @@
-// Walks over the values around a candidate that are not resident.
+// Walks over the values around a candidate that would have to be recomputed.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ class Neighborhood {
     // NOLINTNEXTLINE(modernize-loop-convert): the queue grows meanwhile.
     for (std::size_t i = 0; i < queue_.size(); ++i) {
       for (const Operator::Input& input : queue_[i]->inputs) {
-        if (!input.value->resident && !reach(*input.value->producer, mark, visit)) return;
+        if (input.value->needs_replay() && !reach(*input.value->producer, mark, visit)) return;
       }
     }
   }
@@ -52,7 +52,7 @@ class Neighborhood {
   }
 
   static bool is_evicted(const Operator::Output& output) {
-    return output.value != nullptr && !output.value->resident;
+    return output.value != nullptr && output.value->needs_replay();
   }
 
  private:

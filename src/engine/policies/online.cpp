@@ -18,11 +18,21 @@ double reluctance(const Value& value) { return square(std::max(value.producer->r
 
 }  // namespace
 
-double OnlinePolicy::bound(const Value& value) {
-  return square(reluctance(value) * cost_per_byte(value, 0));
+double OnlinePolicy::bound(const Value& value) { return weight_with(value, 0); }
+
+double OnlinePolicy::weight(const Value& value) { return weight_with(value, cost_around(value)); }
+
+double OnlinePolicy::cost_of_dropping(const Value& value) {
+  return static_cast<double>(value.producer->cost) + cost_around(value);
 }
 
-double OnlinePolicy::weight(const Value& value) {
+double OnlinePolicy::weight_with(const Value& value, double cost_around) const {
+  const double offloading = engine().cost_of_offloading(value) / static_cast<double>(value.bytes);
+  if (value.stored) return square(offloading);
+  return square(std::min(reluctance(value) * cost_per_byte(value, cost_around), offloading));
+}
+
+double OnlinePolicy::cost_around(const Value& value) {
   Nanos own_cost = 0;
   Nanos shared_cost = 0;
   Bytes returning = 0;
@@ -42,9 +52,7 @@ double OnlinePolicy::weight(const Value& value) {
   }
   const double share =
       kLeastShare + static_cast<double>(returning) / static_cast<double>(engine().resident_bytes());
-  return square(reluctance(value) *
-                cost_per_byte(value, static_cast<double>(own_cost) +
-                                         share * static_cast<double>(shared_cost)));
+  return static_cast<double>(own_cost) + share * static_cast<double>(shared_cost);
 }
 
 std::unique_ptr<Policy> make_online() { return std::make_unique<OnlinePolicy>(); }

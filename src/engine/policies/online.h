@@ -8,15 +8,20 @@ namespace dtr::engine {
 // Evicts the lowest added cost / (bytes * sqrt(staleness)). The added cost counts in full the
 // operators that would have to run only for this value. Those around it that are to run anyway
 // count by the share of memory that their results will take, as what does not fit runs twice.
+// Where offloading would cost less, that is the added cost.
 class OnlinePolicy : public RankedPolicy {
  public:
   OnlinePolicy() : RankedPolicy(Score::kWeightPerStaleness) {}
 
   bool keeps_sources() const override { return active(); }
+  double cost_of_dropping(const Value& value) override;
 
  private:
   double bound(const Value& value) override;
   double weight(const Value& value) override;
+  double weight_with(const Value& value, double cost_around) const;
+  // What replays besides the value's own would cost.
+  double cost_around(const Value& value);
 
   Neighborhood neighborhood_;
 };

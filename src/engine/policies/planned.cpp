@@ -20,28 +20,37 @@ class Planned final : public OnlinePolicy {
  public:
   explicit Planned(bool thrifty) : thrifty_(thrifty), steps_(thrifty) { set_reads_trace(true); }
 
-  Value& choose_victim() override {
-    Value* victim = follower_.following() ? follower_.victim() : nullptr;
-    return victim != nullptr ? *victim : OnlinePolicy::choose_victim();
-  }
+  Value* offer() override { return follower_.following() ? follower_.victim() : nullptr; }
 
-  void foresee(const Trace& trace, Bytes limit) override {
+  void foresee(const Trace& trace, Bytes limit, const Link& link) override {
     if (thrifty_ || limit == kNoLimit) return;
     recorder_.start({}, 0);
     simulate(trace, {.policy = "online", .observer = &recorder_});
     const planner::Step* step = recorder_.finish();
     if (step == nullptr) return;
-    const planner::KnownStep whole{
-        .step = *step, .plan = planner::make_plan(*step, limit, planner::Effort::kFull)};
-    run_only(whole);
-    if (whole.plan && !beats_online(whole, trace, limit)) run_only({.step = *step});
+    planner::KnownStep best{.step = *step};
+    Nanos least_lost = kForever;
+    const auto consider = [&](std::optional<planner::Plan> plan) {
+      if (!plan) return;
+      planner::KnownStep whole{.step = *step, .plan = std::move(plan)};
+      auto trial = std::make_unique<Planned>(false);
+      trial->run_only(whole);
+      const SimulationResult result = simulate(trace, {.limit = limit, .link = link}, std::move(trial));
+      if (result.status != SimulationResult::Status::kOk || result.lost_time() >= least_lost) return;
+      if (!beats_online(result, trace, limit, link)) return;
+      least_lost = result.lost_time();
+      best = std::move(whole);
+    };
+    consider(planner::make_plan(*step, limit, planner::Effort::kFull));
+    if (link.is_open()) consider(planner::make_plan(*step, limit, link, planner::Effort::kFull));
+    run_only(best);
   }
 
   void prepare(std::uint64_t signature) override {
     if (!recorder_.recording()) return;
     if (recorder_.moments() == 0) choose_plan(signature);
     // Until something is evicted, the planned replays would serve nothing.
-    if (follower_.following() && has_evicted()) follower_.prepare(signature);
+    if (follower_.following()) follower_.prepare(signature, /*with_replays=*/has_evicted());
   }
 
   bool keeps(const Value& value) const override {
@@ -82,6 +91,10 @@ class Planned final : public OnlinePolicy {
     if (evictable && follower_.following()) follower_.on_evictable(value);
   }
 
+  void on_offloadable(Value& value) override {
+    if (follower_.following()) follower_.on_evictable(value);
+  }
+
  private:
   bool has_evicted() const { return engine().counters().evictions > start_.evictions; }
 
@@ -90,24 +103,20 @@ class Planned final : public OnlinePolicy {
     recorder_.start({}, 0);
   }
 
-  static bool beats_online(const planner::KnownStep& whole, const Trace& trace, Bytes limit) {
-    auto trial = std::make_unique<Planned>(false);
-    trial->run_only(whole);
-    const SimulationResult planned = simulate(trace, {.limit = limit}, std::move(trial));
-    if (planned.status != SimulationResult::Status::kOk) return false;
-    const double slowdown = 1 + static_cast<double>(planned.recompute_cost) /
+  static bool beats_online(const SimulationResult& planned, const Trace& trace, Bytes limit, const Link& link) {
+    const double slowdown = 1 + static_cast<double>(planned.lost_time()) /
                                     static_cast<double>(std::max<Nanos>(planned.base_cost, 1));
-    return simulate(trace, {.limit = limit, .policy = "online", .max_slowdown = slowdown}).status !=
+    return simulate(trace, {.limit = limit, .policy = "online", .max_slowdown = slowdown, .link = link}).status !=
            SimulationResult::Status::kOk;
   }
 
   void choose_plan(std::uint64_t signature) {
     follower_.stop();
-    outcome_ = {.limit = engine().limit()};
+    outcome_ = {.limit = engine().limit(), .link = engine().link()};
     if (outcome_.limit == kNoLimit) return recorder_.stop();
     planner::KnownStep* known =
         foreseen_ ? &*foreseen_
-                  : steps_.predict(signature, engine().untracked_bytes(), outcome_.limit);
+                  : steps_.predict(signature, engine().untracked_bytes(), outcome_.limit, outcome_.link);
     if (known == nullptr) return;
     if (!foreseen_ && steps_.should_plan(*known)) {
       const auto start = std::chrono::steady_clock::now();
@@ -126,7 +135,7 @@ class Planned final : public OnlinePolicy {
     follower_.stop();
     const Counters& counters = engine().counters();
     if (const planner::Step* step = recorder_.finish()) {
-      outcome_.recompute_cost = counters.recompute_cost - start_.recompute_cost;
+      outcome_.lost_time = counters.lost_time() - start_.lost_time();
       outcome_.evicted = has_evicted();
       steps_.learn(*step, outcome_);
     }

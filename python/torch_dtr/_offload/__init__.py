@@ -1,0 +1,90 @@
+"""Lets budgets offload weights and optimizer state. See Note [Offloadable constants]."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .._native import _C
+from . import pieces, saving
+
+_Owner = TypeVar("_Owner", nn.Module, Optimizer)
+
+# Operators update smaller buffers, such as running statistics, while they are being recorded.
+_LEAST_BUFFER_BYTES = 64 * 1024 + 1
+
+_owners: weakref.WeakValueDictionary[int, nn.Module | Optimizer] = weakref.WeakValueDictionary()
+offloads_every_optimizer = False  # For the launcher, whose script names none.
+
+
+def offload(module_or_optimizer: _Owner) -> _Owner:
+    """Lets this and later budgets offload a module's weights, or an optimizer's state.
+
+    That covers state which does not exist yet. It has an effect only in budgets that have
+    `offload=`. The tensors keep their identity and their values, also outside a budget. An address
+    that you take, as with `data_ptr()`, is good until the next call of a model, update or budget;
+    `torch_dtr.pin` keeps a tensor in memory for good.
+
+    Returns its argument.
+    """
+    owner: Any = module_or_optimizer
+    if not isinstance(owner, nn.Module | Optimizer):
+        raise TypeError(
+            f"offload takes a torch.nn.Module or a torch.optim.Optimizer, not {type(owner).__name__}"
+        )
+    # Those of accelerate and Lightning wrap the one that runs.
+    while isinstance(owner, Optimizer) and isinstance(getattr(owner, "optimizer", None), Optimizer):
+        owner = owner.optimizer  # type: ignore[attr-defined]
+    _owners[id(owner)] = owner
+    saving.install()
+    _allow(owner)
+    return module_or_optimizer
+
+
+def allow_current_tensors() -> None:
+    """Loading a checkpoint may have replaced them."""
+    for owner in list(_owners.values()):
+        _allow(owner)
+
+
+def before_update(optimizer: Optimizer) -> None:
+    if offloads_every_optimizer and id(optimizer) not in _owners:
+        offload(optimizer)
+    if not _owners:
+        return
+    offloads_state = id(optimizer) in _owners
+    _C.end_loans()
+    _C.expect_offloadable_state(offloads_state)
+    pieces.prepare(optimizer, offloads_state)
+    if offloads_state:
+        _allow(optimizer)
+
+
+def after_update(optimizer: Optimizer) -> None:
+    if not _owners:
+        return
+    _C.expect_offloadable_state(False)
+    _C.end_loans()
+    if id(optimizer) in _owners:
+        _allow(optimizer)
+
+
+def _allow(owner: nn.Module | Optimizer) -> None:
+    pieces.allow(_state_of(owner) if isinstance(owner, Optimizer) else _weights_of(owner))
+
+
+def _weights_of(module: nn.Module) -> Iterator[torch.Tensor]:
+    yield from (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+    for buffer in module.buffers():
+        is_dense = buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
+        if is_dense and buffer.nbytes >= _LEAST_BUFFER_BYTES:
+            yield buffer
+
+
+def _state_of(optimizer: Optimizer) -> Iterator[object]:
+    for state in optimizer.state.values():
+        for value in state.values() if isinstance(state, dict) else [state]:
+            yield from value if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,78 @@
+#include "api/offloading.h"
+
+#include <algorithm>
+
+#include "checkpoint_tensor/checkpoint_tensor_impl.h"
+#include "checkpoint_tensor/kernel_scope.h"
+#include "dtr/dtr.h"
+#include "locking/lock.h"
+#include "runtime/autograd_clock.h"
+#include "runtime/runtime.h"
+
+namespace dtr {
+namespace {
+
+runtime::CheckpointStorage* offloadable_storage_of(const at::Tensor& tensor) {
+  auto* storage = runtime::CheckpointStorage::tracked(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
+  return storage != nullptr && storage->value.load()->offloadable ? storage : nullptr;
+}
+
+}  // namespace
+
+void offload(const std::vector<at::Tensor>& tensors) {
+  std::vector<c10::TensorImpl*> impls;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined()) impls.push_back(tensor.unsafeGetTensorImpl());
+  }
+  const locking::Lock lock;
+  runtime::Offloadables::allow(impls);
+}
+
+bool internal::is_offloading() {
+  if (!checkpoint_tensor::is_intercepting()) return false;
+  const locking::Lock lock;
+  const auto runtimes = runtime::Runtime::all();
+  return std::ranges::any_of(runtimes, [](runtime::Runtime* one) { return one->engine().link().is_open(); });
+}
+
+bool internal::is_offloadable(const at::Tensor& tensor) {
+  const locking::Lock lock;
+  return offloadable_storage_of(tensor) != nullptr;
+}
+
+void internal::end_loans() {
+  for (runtime::Runtime* runtime : runtime::Runtime::all()) {
+    if (!runtime->offloadables().has_plain_ones() || !checkpoint_tensor::is_intercepting() ||
+        runtime::is_in_backward()) {
+      continue;
+    }
+    const locking::Lock lock;
+    runtime->offloadables().adopt_allowed();
+  }
+}
+
+void internal::expect_offloadable_state(bool expects) {
+  const locking::Lock lock;
+  for (runtime::Runtime* runtime : runtime::Runtime::all()) {
+    runtime->offloadables().expects_optimizer_state = expects;
+  }
+}
+
+std::optional<c10::Storage> internal::view_on_host(const at::Tensor& tensor) {
+  const locking::Lock lock;
+  runtime::CheckpointStorage* storage = offloadable_storage_of(tensor);
+  if (storage == nullptr) return std::nullopt;
+  c10::DataPtr bytes = runtime::Runtime::get(storage->device()).offloadables().view_on_host(*storage);
+  if (!bytes) return std::nullopt;
+  return c10::Storage(c10::Storage::use_byte_size_t(), storage->nbytes(), std::move(bytes));
+}
+
+at::Tensor internal::lay_over_host_storage(const c10::Storage& storage, const at::Tensor& like) {
+  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), c10::DispatchKey::CPU, like.dtype());
+  impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
+  impl->_set_conj(like.is_conj());
+  impl->_set_neg(like.is_neg());
+  return at::Tensor(std::move(impl));
+}
+
+}  // namespace dtr

@@ -1,0 +1,24 @@
+// What the Python package needs for offloading. See Note [Offloadable constants].
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "dtr/export.h"
+
+namespace dtr::internal {
+
+// Whether a budget that holds for this thread has somewhere to offload to.
+DTR_API bool is_offloading();
+DTR_API bool is_offloadable(const at::Tensor& tensor);
+// To be called where no address that the program has taken earlier is likely to be in use.
+DTR_API void end_loans();
+// Whether the optimizer that is about to run has been passed to offload().
+DTR_API void expect_offloadable_state(bool expects);
+// The tensor's whole storage on the host, to be read only. Empty if it is to be read where it is.
+DTR_API std::optional<c10::Storage> view_on_host(const at::Tensor& tensor);
+// Unlike set_(), it is no operator, so no budget counts the storage.
+DTR_API at::Tensor lay_over_host_storage(const c10::Storage& storage, const at::Tensor& like);
+
+}  // namespace dtr::internal

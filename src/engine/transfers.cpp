@@ -1,0 +1,195 @@
+// The part of Engine that offloads.
+//
+// Note [Transfers]
+// A value that is stored has a copy off the device. Evicting it then loses nothing, and it comes
+// back by a fetch, with no need of its ancestors. That works for a constant too:
+//
+//     store(w)      # Begins a copy. The step goes on, and may read w.
+//     evict(w)      # Waits for that copy if need be, and frees the buffer.
+//     prefetch(w)   # Takes a buffer and begins to fill it. w is not resident yet.
+//     x @ w         # Waits for the fetch. The copy stays good until w is written.
+//
+// Decisions never ask whether a real transfer has ended. They go by a model of the link on the
+// engine's own clock, so that a simulation makes the same ones.
+#include <algorithm>
+#include <limits>
+
+#include "engine/contract.h"
+#include "engine/engine.h"
+
+namespace dtr::engine {
+
+void Engine::set_link(const Link& link) {
+  const bool was_open = std::exchange(link_, link).is_open();
+  if (was_open == link.is_open()) return;
+  for (Value* value : values_) update_pool(*value);
+}
+
+bool Engine::has_room_to_store(const Value& value) const {
+  return link_.is_open() && value.bytes <= link_.capacity - stored_bytes_;
+}
+
+double Engine::cost_of_offloading(const Value& value) const {
+  if (!value.stored && !has_room_to_store(value)) return std::numeric_limits<double>::infinity();
+  return static_cast<double>(link_.time(value.bytes) * (value.stored ? 1 : 2));
+}
+
+void Engine::update_candidates(Value& value) {
+  const bool is_candidate = value.offloadable && link_.is_open() && value.resident &&
+                            value.locks == 0 && !value.pinned && value.bytes > 0 &&
+                            (value.pending == 0 || pending_exposed_);
+  if (is_candidate == std::exchange(value.is_candidate, is_candidate)) return;
+  if (is_candidate) {
+    candidates_.emplace(std::pair(value.last_run, value.id), &value);
+    policy_->on_offloadable(value);
+  } else {
+    candidates_.erase({value.last_run, value.id});
+  }
+}
+
+std::vector<Value*> Engine::evictable_constants() const {
+  std::vector<Value*> values;
+  for (const auto& [order, value] : candidates_) {
+    if (can_evict(*value)) values.push_back(value);
+  }
+  return values;
+}
+
+// Steps go through their weights in order, so the one that was used last is needed last. But a few
+// runs in a row often read the same one, as in a layer's backward pass or an optimizer's update.
+Value* Engine::choose_offloadable() const {
+  if (candidates_.empty()) return nullptr;
+  constexpr std::uint64_t kRecentRuns = 16;
+  const auto recent = candidates_.lower_bound({runs_ - std::min(runs_, kRecentRuns), 0});
+  const auto can_go = [&](const auto& entry) { return can_evict(*entry.second); };
+  const auto earlier = std::find_if(std::reverse_iterator(recent), candidates_.rend(), can_go);
+  if (earlier != candidates_.rend()) return earlier->second;
+  const auto later = std::find_if(recent, candidates_.end(), can_go);
+  return later != candidates_.end() ? later->second : nullptr;
+}
+
+// The policy's victim is dropped or stored, or else a constant goes: whichever costs least by byte.
+Value& Engine::weigh_offloading(Value& victim) {
+  if (victim.stored) return victim;
+  const double dropping = policy_->cost_of_dropping(victim);
+  const double offloading = cost_of_offloading(victim);
+  if (Value* constant = choose_offloadable()) {
+    const double ratio = static_cast<double>(victim.bytes) / static_cast<double>(constant->bytes);
+    if (cost_of_offloading(*constant) * ratio <= std::min(dropping, offloading)) return *constant;
+  }
+  if (offloading < dropping) store(victim);
+  return victim;
+}
+
+void Engine::store(Value& value) {
+  // A running kernel may be writing one that is locked.
+  if (value.stored || !has_room_to_store(value) || !can_move(value)) return;
+  if (!backend_.begin_store(value)) {
+    link_.capacity = stored_bytes_;
+    return;
+  }
+  value.stored = true;
+  value.transfer = Value::Transfer::kStore;
+  value.transfer_end = outward_.enqueue(now(), link_.time(value.bytes));
+  stored_bytes_ += value.bytes;
+  counters_.offloaded_bytes += value.bytes;
+}
+
+void Engine::await_store(Value& value) {
+  if (value.transfer != Value::Transfer::kStore) return;
+  await_transfer(value);
+  if (backend_.end_store(value)) return;
+  forget_copy(value);
+  counters_.offloaded_bytes -= value.bytes;
+  link_.capacity = std::min(link_.capacity, stored_bytes_);
+}
+
+void Engine::await_transfer(Value& value) {
+  counters_.transfer_wait += std::max<Nanos>(value.transfer_end - now(), 0);
+  if (std::exchange(value.transfer, Value::Transfer::kNone) != Value::Transfer::kFetch) return;
+  std::erase(arriving_, &value);
+  resident_bytes_ -= value.bytes;
+}
+
+void Engine::prefetch(Value& value) {
+  const bool is_away = value.stored && !value.resident && value.transfer == Value::Transfer::kNone;
+  if (!is_away) return;
+  // Only what the policy offers makes way, as the value is not needed yet.
+  while (backend_.bytes_in_use() - limit_ > -value.bytes) {
+    Value* offered = policy_->offer();
+    if (offered == nullptr) return;
+    try_evict(*offered);
+  }
+  begin_fetch(value);
+}
+
+void Engine::begin_fetch(Value& value) {
+  backend_.begin_fetch(value);
+  value.transfer = Value::Transfer::kFetch;
+  value.transfer_end = inward_.enqueue(now(), link_.time(value.bytes));
+  resident_bytes_ += value.bytes;
+  arriving_.push_back(&value);
+  ++counters_.fetches;
+}
+
+void Engine::end_fetch(Value& value) {
+  await_transfer(value);
+  try {
+    backend_.end_fetch(value);
+  } catch (...) {
+    backend_.free(value);
+    // A constant has nothing but its copy, so each use of it fails again.
+    if (value.producer != nullptr) discard_copy(value);
+    throw;
+  }
+  set_resident(value, true);
+}
+
+// Fetches those that are offloaded. REQUIRES: all are locked.
+void Engine::fetch_all(std::span<Value* const> values) {
+  for (Value* value : values) {
+    if (value->stored && !value->resident && value->transfer == Value::Transfer::kNone) {
+      begin_fetch(*value);
+    }
+  }
+  for (Value* value : values) {
+    if (value->transfer == Value::Transfer::kFetch) end_fetch(*value);
+  }
+}
+
+void Engine::cancel_fetch(Value& value) {
+  await_transfer(value);
+  backend_.abandon_fetch(value);
+  backend_.free(value);
+}
+
+bool Engine::cancel_a_fetch(bool even_if_planned) {
+  const auto found = std::find_if(arriving_.rbegin(), arriving_.rend(), [&](const Value* value) {
+    return value->locks == 0 && (even_if_planned || !policy_->keeps(*value));
+  });
+  if (found == arriving_.rend()) return false;
+  cancel_fetch(**found);
+  return true;
+}
+
+void Engine::forget_copy(Value& value) {
+  value.stored = false;
+  stored_bytes_ -= value.bytes;
+  update_wanted(value);
+}
+
+void Engine::discard_copy(Value& value) {
+  await_store(value);
+  if (!value.stored) return;
+  backend_.discard_copy(value);
+  forget_copy(value);
+}
+
+void Engine::stop_being_offloadable(Value& value) {
+  if (!std::exchange(value.offloadable, false)) return;
+  offloadable_bytes_ -= value.bytes;
+  value.was_written = false;
+  update_candidates(value);
+}
+
+}  // namespace dtr::engine
