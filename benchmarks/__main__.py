@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import models
-from benchmarks import compiled, correctness, overhead, peers, plot, prediction, recomputation
+from benchmarks import compiled, correctness, offload, overhead, peers, plot, prediction, recomputation
 from benchmarks.launch import KEEP_MEMORY, RETURN_MEMORY, positive, restart_with
 from benchmarks.peers import LARGE_MODELS
 from benchmarks.report import Report, machine
@@ -40,6 +40,7 @@ COMMANDS = {
     "checkpoints": Command(peers.checkpoints, BENCHMARKS, 7),
     "recomputation": Command(recomputation.recomputation, recomputation.VARIED_MODELS, 7),
     "lowest": Command(peers.lowest, BENCHMARKS, 2),
+    "offload": Command(offload.offload, (), 8, malloc={}),
     "compile": Command(compiled.compiled, LARGE_MODELS, 11, in_all=False),
     "plot": Command(plot.plot, LARGE_MODELS, 1),
     "record": Command(prediction.record, BENCHMARKS, 2, in_all=False),

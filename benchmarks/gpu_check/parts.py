@@ -12,8 +12,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.card import offload as offload_time
 from benchmarks.card import stand_in
-from benchmarks.gpu_check import cost, full_card, host_time, kernels, largest_batch
+from benchmarks.gpu_check import cost, full_card, host_time, kernels, largest_batch, offload
 from benchmarks.report import Report, modelled
 
 NATIVE, EXPANDABLE = "expandable_segments:False", "expandable_segments:True"
@@ -51,7 +52,11 @@ def parts(device: str) -> list[Part]:
     bits = Part("bits", "llama in bf16", full_card.llama_bits)
     host = Part("host time", "limit far off", partial(host_time.measure, device))
     foreign = [Part("kernels", kind, partial(kernels.measure, kind)) for kind in kernels.LIBRARIES]
-    first = [native[0], bits, costs[0], host]
+    offloading = [
+        Part("offloading", "bits", offload.bits),
+        Part("time of offloading", "LoRA", partial(offload_time.measure, layers=8)),
+    ]
+    first = [native[0], bits, costs[0], host, *offloading]
     return [*first, *foreign, *native[1:], *expandable, costs[1], *batches]
 
 

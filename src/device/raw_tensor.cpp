@@ -19,6 +19,7 @@ c10::DataPtr skip(c10::DataPtr buffer, engine::Bytes bytes) {
 void copy_bytes(void* target, c10::Device targets_device, const void* source, c10::Device sources_device, engine::Bytes bytes) {
   auto keys = c10::impl::tls_local_dispatch_key_set();
   keys.included_ = c10::DispatchKeySet(c10::DispatchKey::BackendSelect);
+  keys.excluded_ = keys.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
   const c10::impl::ForceDispatchKeyGuard guard(keys);
   const auto as_tensor = [&](const void* data, c10::Device device) {
     auto impl = c10::make_intrusive<c10::TensorImpl>(

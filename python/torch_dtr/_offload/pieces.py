@@ -6,7 +6,7 @@ such as `torch.optim.adam.adam`. Calling that for slices of the lists gives the 
 """
 
 import functools
-import sys
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,7 +18,7 @@ from .._native import _C
 
 _PIECES = 32  # At least, if no weight is larger than such a piece.
 
-_wrapped_modules: set[str] = set()
+_seen_kinds: set[type] = set()
 _running = threading.local()
 
 
@@ -31,13 +31,11 @@ def prepare(optimizer: Optimizer, offloads_state: bool) -> None:
     """For an update that is about to begin."""
     _running.offloads_state = offloads_state
     for kind in type(optimizer).__mro__:
-        if kind.__module__.startswith("torch.optim.") and kind.__module__ not in _wrapped_modules:
-            _wrapped_modules.add(kind.__module__)
-            module, name = sys.modules[kind.__module__], kind.__name__.lower()
-            if callable(update := vars(module).get(name)):
-                setattr(module, name, _in_pieces(update))
-
-
+        if kind.__module__.startswith("torch.optim") and kind not in _seen_kinds:
+            _seen_kinds.add(kind)
+            names = getattr(inspect.unwrap(vars(kind).get("step", len)), "__globals__", {})
+            if callable(update := names.get(kind.__name__.lower())):
+                names[kind.__name__.lower()] = _in_pieces(update)
 def _in_pieces(update: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(update)
     def update_in_pieces(*args: Any, **kwargs: Any) -> None:
