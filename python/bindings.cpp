@@ -152,6 +152,9 @@ void bind_tensors(py::module_& module) {
   module.attr("CAN_WATCH_WRITES") = dtr::internal::can_watch_writes();
   module.def("before_version_moves", &dtr::internal::before_version_moves);
   module.def("after_sharing", &dtr::internal::after_sharing);
+  module.def("expect_suspension", &dtr::internal::expect_suspension);
+  module.def("suspend", &dtr::internal::suspend);
+  module.def("resume", &dtr::internal::resume);
   module.def("note_exposed", &dtr::internal::note_exposed);
   module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);

@@ -14,7 +14,7 @@ set_source_files_properties(${sources} PROPERTIES UNITY_GROUP rest)
 set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP operators)
 set_source_files_properties(overloads/unboxed.cpp runtime/card.cpp runtime/compactor.cpp
                             runtime/placer.cpp runtime/advisor.cpp runtime/minimizer.cpp
-                            runtime/log_endings.cpp
+                            runtime/log_endings.cpp runtime/suspension.cpp
                             PROPERTIES UNITY_GROUP rest)
 set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_CUDA_INCLUDE_DIRS)

@@ -19,6 +19,8 @@ from torch.optim.optimizer import (
 from . import _kernels
 from ._attribution import note_optimizer_state, note_parameter_group
 from ._explanation import give_refusals_explanations
+from ._fsdp import hook_parameter_groups
+from ._kernels.imports import after_import
 from ._native import _C
 
 _EXIT_PAUSE_SECONDS = 0.02
@@ -27,6 +29,7 @@ _EXIT_PAUSE_SECONDS = 0.02
 def install() -> None:
     _wrap_silent_writers()
     _kernels.install()
+    after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", hook_parameter_groups)
     if not _C.CAN_WATCH_WRITES:
         _announce_compiled_writes()
     register_optimizer_step_pre_hook(_before_update)

@@ -10,6 +10,7 @@
 #include "overloads/call.h"
 #include "overloads/view.h"
 #include "runtime/autograd_clock.h"
+#include "runtime/suspension.h"
 #include "runtime/writes.h"
 
 namespace dtr::internal {
@@ -28,6 +29,16 @@ void tell_steps(void (runtime::StepTracker::*event)()) {
   for (Runtime* runtime : Runtime::all()) {
     if (runtime->is_active()) (runtime->steps().*event)();
   }
+}
+
+std::vector<c10::StorageImpl*> storages_of(const std::vector<at::Tensor>& tensors) {
+  std::vector<c10::StorageImpl*> storages;
+  for (const at::Tensor& tensor : tensors) {
+    if (auto* storage = checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl())) {
+      storages.push_back(storage);
+    }
+  }
+  return storages;
 }
 
 int count_devices(c10::DeviceType type) {
@@ -75,6 +86,16 @@ void note_exposed(const at::Tensor& tensor) {
 
 void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice) {
   checkpoint_tensor::learn_storage_slices(whole, slice);
+}
+
+void expect_suspension() { checkpoint_tensor::CheckpointStorage::list_tensors_from_now_on(); }
+
+void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards) {
+  if (Runtime::any_active()) runtime::suspend(storages_of(weights), storages_of(shards));
+}
+
+void resume(const std::vector<at::Tensor>& weights, bool are_the_same) {
+  runtime::resume(storages_of(weights), are_the_same);
 }
 
 void on_update_begins() { tell_steps(&runtime::StepTracker::on_update_begins); }

@@ -9,6 +9,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace dtr {
 struct Options;
@@ -43,6 +44,10 @@ DTR_API void after_sharing(const c10::Storage& storage);
 DTR_API void note_exposed(const at::Tensor& tensor);
 // To be called once, with any storage and a slice of it.
 DTR_API void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice);
+// See Note [Suspended weights]. The first is to be called before the forward pass.
+DTR_API void expect_suspension();
+DTR_API void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards);
+DTR_API void resume(const std::vector<at::Tensor>& weights, bool are_the_same);
 // To be called around an optimizer's step.
 DTR_API void on_update_begins();
 DTR_API void on_update_ends();

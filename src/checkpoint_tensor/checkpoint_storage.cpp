@@ -1,17 +1,48 @@
 #include "checkpoint_tensor/checkpoint_storage.h"
 
+#include <algorithm>
+
 namespace dtr::checkpoint_tensor {
+namespace {
+
+std::atomic<bool> lists_tensors = false;
+
+}  // namespace
 
 CheckpointStorage::CheckpointStorage(c10::StorageImpl& source, StorageOwner& owner)
     : StorageImpl(use_byte_size_t(), source.sym_nbytes(),
                   std::move(source._mutable_data_ptr_no_checks()), source.allocator(),
                   source.resizable()),
-      owner(owner) {}
+      owner(owner),
+      listed_(lists_tensors ? std::make_unique<TensorList>() : nullptr) {}
 
 // The value's slot has a weak reference, so this runs, not the destructor, when the last user goes.
 void CheckpointStorage::release_resources() {
   if (value != nullptr) owner.on_released(*this);
   StorageImpl::release_resources();
+}
+
+void CheckpointStorage::list_tensors_from_now_on() { lists_tensors = true; }
+
+void CheckpointStorage::add_tensor(const c10::TensorImpl& tensor) {
+  ++tensors;
+  if (!listed_) return;
+  const std::scoped_lock lock(listed_->mutex);
+  listed_->tensors.insert(&tensor);
+}
+
+void CheckpointStorage::remove_tensor(const c10::TensorImpl& tensor) {
+  --tensors;
+  if (!listed_) return;
+  const std::scoped_lock lock(listed_->mutex);
+  listed_->tensors.erase(&tensor);
+}
+
+bool CheckpointStorage::may_be_held_by_program() const {
+  if (!listed_) return true;
+  const std::scoped_lock lock(listed_->mutex);
+  return std::ranges::any_of(
+      listed_->tensors, [](const c10::TensorImpl* tensor) { return is_held_by_python(*tensor); });
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -1,9 +1,11 @@
 #pragma once
 
-#include <c10/core/StorageImpl.h>
+#include <c10/core/TensorImpl.h>
 
 #include <atomic>
+#include <mutex>
 #include <typeinfo>
+#include <unordered_set>
 
 #include "checkpoint_tensor/references.h"
 #include "engine/graph.h"
@@ -43,6 +45,13 @@ class CheckpointStorage final : public c10::StorageImpl {
 
   void release_resources() override;
 
+  // Storages that are made after this call list their tensors, which costs each of those a little.
+  static void list_tensors_from_now_on();
+  void add_tensor(const c10::TensorImpl& tensor);
+  void remove_tensor(const c10::TensorImpl& tensor);
+  // False if it is known that Python has no tensor over it, which leaves autograd's saved ones.
+  bool may_be_held_by_program() const;
+
   StorageOwner& owner;
   std::atomic<engine::Value*> value = nullptr;  // Changed under the lock.
   // The CheckpointTensorImpls over it. Any other holder can read it unseen, which forbids eviction.
@@ -54,6 +63,13 @@ class CheckpointStorage final : public c10::StorageImpl {
   bool kept_by_user = false;  // Through dtr::pin.
   // Its place among the inputs of the call being prepared, if that place holds its value.
   std::size_t input_hint = 0;
+
+ private:
+  struct TensorList {
+    std::mutex mutex;
+    std::unordered_set<const c10::TensorImpl*> tensors;
+  };
+  std::unique_ptr<TensorList> listed_;
 };
 
 }  // namespace dtr::checkpoint_tensor

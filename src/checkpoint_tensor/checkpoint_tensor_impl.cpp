@@ -25,7 +25,8 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
 CheckpointTensorImpl::CheckpointTensorImpl(c10::Storage storage, const TensorImpl& like)
     : TensorImpl(VIEW, std::move(storage), c10::DispatchKeySet(), like.dtype()),
       counted_(storage_.unsafeGetStorageImpl()) {
-  if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl())) ++ours->tensors;
+  if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl()))
+    ours->add_tensor(*this);
 }
 
 CheckpointTensorImpl::~CheckpointTensorImpl() { stop_counting(); }
@@ -37,7 +38,8 @@ void CheckpointTensorImpl::release_resources() {
 
 void CheckpointTensorImpl::stop_counting() {
   if (std::exchange(counted_, nullptr) != storage_.unsafeGetStorageImpl()) return;
-  if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl())) --ours->tensors;
+  if (auto* ours = CheckpointStorage::from(storage_.unsafeGetStorageImpl()))
+    ours->remove_tensor(*this);
 }
 
 bool CheckpointTensorImpl::has_storage() const {

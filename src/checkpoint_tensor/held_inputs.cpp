@@ -58,6 +58,10 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
 
   ~Held() override {
     unlist();
+    if (is_suspended) {
+      --owner.unreadable_;
+      if (awaits_resumption) owner.suspended_.erase(storage.unsafeGetStorageImpl());
+    }
     let_go();
     owner.copied_bytes_ -= copied.size();
     owner.abandoned_bytes_ -= abandoned_bytes;
@@ -103,6 +107,9 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   bool findable = false;
   bool watched = false;
   bool is_lost = false;
+  bool is_suspended = false;
+  bool awaits_resumption = false;
+  std::vector<const c10::StorageImpl*> shards;  // While it awaits that. They may be stale.
   Bytes abandoned_bytes = 0;
 
   c10::DataPtr copy;
@@ -191,6 +198,60 @@ void HeldInputs::note_lost(const c10::StorageImpl* storage) {
   if (const engine::Value* value = find(storage)) held(*value).is_lost = true;
 }
 
+void HeldInputs::suspend(engine::Value& value, std::span<c10::StorageImpl* const> shards) {
+  Held& input = held(value);
+  DTR_REQUIRE(input.findable);
+  if (!suspended_.emplace(input.storage.unsafeGetStorageImpl(), &value).second) return;
+  input.stop_being_findable();
+  input.is_suspended = input.awaits_resumption = true;
+  ++unreadable_;
+  input.shards.assign(shards.begin(), shards.end());
+  for (c10::StorageImpl* shard : shards) shards_.insert(*shard);
+}
+
+void HeldInputs::note_written_shard(const c10::StorageImpl* storage) {
+  if (suspended_.empty() || !shards_.contains(storage)) return;
+  for (const auto& [weight, value] : suspended_) {
+    Held& input = held(*value);
+    if (std::ranges::find(input.shards, storage) != input.shards.end()) input.is_lost = true;
+  }
+}
+
+engine::Value* HeldInputs::resume(const c10::StorageImpl* storage, bool is_the_same) {
+  const auto found = suspended_.find(storage);
+  if (found == suspended_.end()) return nullptr;
+  engine::Value& value = *found->second;
+  suspended_.erase(found);
+  Held& input = held(value);
+  input.awaits_resumption = false;
+  input.shards = {};
+  if (input.version.enabled()) input.recorded_version = input.version.current_version();
+  if (!is_the_same || !is_intact(input) || find(storage) != nullptr) {
+    input.is_lost = true;
+    return &value;
+  }
+  input.is_suspended = false;
+  --unreadable_;
+  make_findable(value);
+  return nullptr;
+}
+
+bool HeldInputs::is_within_reach(const engine::Operator& op) const {
+  if (unreadable_ == 0) return true;
+  std::vector<const engine::Operator*> pending{&op};
+  ska::flat_hash_set<const engine::Operator*> seen;
+  while (!pending.empty()) {
+    const engine::Operator* next = pending.back();
+    pending.pop_back();
+    for (const engine::Operator::Input& input : next->inputs) {
+      const engine::Value& value = *input.value;
+      if (value.external && held(value).is_suspended) return false;
+      if (!value.resident && seen.insert(value.producer).second) pending.push_back(value.producer);
+    }
+  }
+  return true;
+}
+
 void HeldInputs::look_at(std::size_t index) {
   if (index >= unabandoned_.size()) return;
   Held& input = *unabandoned_[index];
@@ -244,6 +305,13 @@ void HeldInputs::copy(engine::Value& value, ByteRange range) {
 
 c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reader) {
   const Held& input = held(value);
+  TORCH_CHECK(!input.is_suspended, "torch_dtr cannot recompute a result of ", reader,
+              input.is_lost
+                  ? ": its weights, which FSDP2 shards, have changed since the forward pass. Call "
+                    "backward() before you change them"
+                  : ": it needs weights that FSDP2 has not gathered, as this is not the backward "
+                    "pass of their block. Let the block's output take part in that backward pass",
+              ", or run that forward pass under torch_dtr.paused().");
   if (!is_intact(input)) {
     find_intact(input.storage.unsafeGetStorageImpl());
     TORCH_CHECK(false, "torch_dtr cannot recompute a result of ", reader,

@@ -26,6 +26,12 @@ std::size_t holders(const Impl& impl) {
 }
 
 template <typename Impl>
+bool is_held_by_python(const Impl& impl) {
+  return has_python_object(impl) &&
+         holders(impl) == c10::raw::intrusive_ptr::use_count(const_cast<Impl*>(&impl));
+}
+
+template <typename Impl>
 c10::intrusive_ptr<Impl> reference_to(Impl& impl) {
   return c10::intrusive_ptr<Impl>::reclaim_copy(&impl);
 }

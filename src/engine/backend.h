@@ -33,6 +33,9 @@ class Backend {
   // Engine::hand_over for it at once.
   virtual void surrender(Value& /*value*/) {}
 
+  // Whether a replay that a policy wants ahead of need can run now, with those that it needs.
+  virtual bool may_rerun(const Operator& /*op*/) { return true; }
+
   // The last word before a live value is evicted. The engine pins a value that is refused.
   virtual bool may_evict(const Value& /*value*/) { return true; }
 

@@ -82,6 +82,7 @@ void Engine::run_policys_replays(std::span<Value* const> inputs, std::uint64_t s
 }
 
 bool Engine::rerun(Operator& op) {
+  if (!backend_.may_rerun(op)) return true;
   const std::uint64_t changes = changes_;
   const auto agenda = agendas_.emplace(agendas_.end());
   new_visit();

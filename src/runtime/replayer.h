@@ -16,6 +16,7 @@ class Replayer final : public engine::Backend {
   engine::Bytes bytes_in_use() override;
   bool replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs) override;
   void surrender(engine::Value& value) override;
+  bool may_rerun(const engine::Operator& op) override;
   bool may_evict(const engine::Value& value) override;
   void free(engine::Value& value) override;
 

@@ -85,7 +85,7 @@ void TrackedStorages::hand_over(CheckpointStorage& storage) {
   }
 }
 
-void TrackedStorages::keep_all(const std::vector<engine::Value*>& values) {
+void TrackedStorages::keep_all(const std::vector<engine::Value*>& values, Verdict reason) {
   // The values may be gone after a replay, so we go by their storages.
   std::vector<c10::weak_intrusive_ptr<CheckpointStorage>> storages;
   for (const engine::Value* value : values) {
@@ -100,7 +100,11 @@ void TrackedStorages::keep_all(const std::vector<engine::Value*>& values) {
       --storage->tensors;
       if (storage->value == nullptr) checkpoint_tensor::drop_later(std::move(storage));
     });
+    const engine::Value* value = storage->value;
+    if (value == nullptr || (!value->resident && !held_.is_within_reach(*value->producer)))
+      continue;
     keep(*storage);
+    if (Origin* origin = Origins::instance().find(storage.get())) origin->reason = reason;
   }
 }
 

@@ -6,6 +6,7 @@
 #include "checkpoint_tensor/slot.h"
 #include "runtime/ledger.h"
 #include "runtime/placer.h"
+#include "runtime/verdict.h"
 
 namespace dtr::runtime {
 
@@ -35,8 +36,9 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
   // contents.
   void keep(CheckpointStorage& storage);
   void hand_over(CheckpointStorage& storage);
-  // Keeps the storages of these live values, in order.
-  void keep_all(const std::vector<engine::Value*>& values);
+  // Keeps the storages of these live values, in order. It passes over any that is evicted and needs
+  // suspended weights.
+  void keep_all(const std::vector<engine::Value*>& values, Verdict reason = Verdict::kKept);
 
   // The same for resident values, without ever freeing the lock or moving a buffer.
   void keep_in_place(engine::Value& value);

@@ -47,6 +47,9 @@ constexpr auto kDescriptions = std::to_array<Description>({
     {"address taken",
      "Code there reads a tensor's pointer, as data_ptr(), numpy() and tolist() do. If that is in a "
      "torch.autograd.Function, add: dtr.allow_replay(ThatFunction)"},
+    {"leaves a sharded block",
+     "FSDP2 has freed the weights that made it, so it stays, as under checkpointing. Let the block "
+     "store and return no more than it must: model(..., use_cache=False)"},
     {"kept",
      "It was pinned or used by another thread or stream, or its inputs were overwritten or took "
      "more memory than it does. Remove a dtr.pin() that is not needed, and drop a result of an "

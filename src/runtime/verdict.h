@@ -39,6 +39,7 @@ enum class Verdict : std::uint8_t {
   kConcurrentWrite,
   // By what happened later.
   kAddressTaken,
+  kLeavesShardedBlock,
   kKept,
   kCopiedInput,
 };

@@ -1,16 +1,12 @@
 """One rank of test_distributed.py's jobs. It writes what it saw to FOLDER/MODE.RANK.json."""
 
-import datetime
 import gc
-import json
 import os
-import sys
-import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from limited_training import fingerprint, model_state, plain_growth, run_limited, run_plain
+from ranks import counting_collectives, run_rank, settled_bytes
 from torch.distributed import _functional_collectives as functional
 
 import torch_dtr as dtr
@@ -19,15 +15,6 @@ from torch_dtr.testing import evict_everything
 
 CPU = torch.device("cpu")
 RANK = int(os.environ["RANK"])
-
-
-def collectives_so_far():
-    return dist.group.WORLD._get_sequence_number_for_group()
-
-
-def counting_collectives(function, *arguments, **options):
-    before = collectives_so_far()
-    return function(*arguments, **options), collectives_so_far() - before
 
 
 def data_parallel(fsdp):
@@ -52,15 +39,6 @@ def compare_training(prepare, log):
         "limit": stats.limit_bytes,
         "peak": stats.peak_bytes,
     }
-
-
-def settled_bytes():
-    """gloo's threads let go of a collective's buffers some time after it has returned."""
-    before = None
-    while before != (now := dtr.memory_allocated(CPU)):
-        before = now
-        time.sleep(0.2)
-    return before
 
 
 def bytes_held_by_fsdp(**options):
@@ -110,26 +88,16 @@ def compare_collectives():
     return {"plain": plain, "limited": limited, "recomputed_ops": run.stats.recomputed_ops}
 
 
-def main(mode, folder):
-    dist.init_process_group(
-        "gloo",
-        (folder / f"{mode}.store").as_uri(),
-        datetime.timedelta(seconds=120),
-        rank=RANK,
-        world_size=2,
-    )
+def report(mode, folder):
     if mode == "unedited":
-        report = run_plain(data_parallel(fsdp=False))
-    else:
-        report = {
-            "ddp": compare_training(data_parallel(fsdp=False), folder / "ddp.{rank}.log"),
-            "fsdp": compare_training(data_parallel(fsdp=True), folder / "fsdp.{rank}.log"),
-            "collectives": compare_collectives(),
-            "copies": copies_of_gathered_weights(),
-        }
-    (folder / f"{mode}.{RANK}.json").write_text(json.dumps(report))
-    dist.destroy_process_group()
+        return run_plain(data_parallel(fsdp=False))
+    return {
+        "ddp": compare_training(data_parallel(fsdp=False), folder / "ddp.{rank}.log"),
+        "fsdp": compare_training(data_parallel(fsdp=True), folder / "fsdp.{rank}.log"),
+        "collectives": compare_collectives(),
+        "copies": copies_of_gathered_weights(),
+    }
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    run_rank(report)

@@ -1,36 +1,18 @@
-"""DDP and FSDP2 under torchrun: two ranks that meet through files and talk over loopback."""
+"""DDP and FSDP2 on two ranks."""
 
 import json
-import os
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+from ranks import RANKS, torchrun
 from support import dtr_command
 
 import torch_dtr as dtr
 
-WORKER = Path(__file__).with_name("distributed_worker.py")
-RANKS = (0, 1)
+WORKER = "distributed_worker.py"
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
-
-
-def torchrun(mode, folder, *launcher):
-    paths = [str(WORKER.parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # That store would listen on every interface.
-    }
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-    command += [f"--rdzv-endpoint={folder / mode}.rendezvous"]
-    subprocess.run([*command, *launcher, WORKER, mode, folder], env=environment, check=True)
-    return [json.loads((folder / f"{mode}.{rank}.json").read_text()) for rank in RANKS]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +22,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reports(folder):
-    return torchrun("compare", folder)
+    return torchrun(WORKER, "compare", folder)
 
 
 @pytest.mark.parametrize("job", ["ddp", "fsdp", "collectives"])
@@ -62,17 +44,15 @@ def test_each_rank_keeps_its_own_limit_and_log(reports, folder, job):
         assert_valid_log(folder / f"{job}.{rank}.log", report[job]["limit"])
 
 
-def test_fsdp_weights_are_copied_once_and_freed_by_backward(reports):
+def test_fsdp_weights_are_not_copied(reports):
     for report in reports:
-        after_forward, after_backward = report["copies"]
-        assert 0.65 < after_forward <= 1  # Only weights that a replay could need are copied.
-        assert after_backward == 0
+        assert report["copies"] == [0, 0]
 
 
 def test_unedited_script(reports, folder):
     limit = reports[0]["ddp"]["limit"]
     options = [f"--budget={limit}", "--device=cpu", f"--log={folder / 'unedited.log'}"]
-    results = torchrun("unedited", folder, "-m", "--", "torch_dtr", *options)
+    results = torchrun(WORKER, "unedited", folder, "-m", "--", "torch_dtr", *options)
     for rank in RANKS:
         assert results[rank] == reports[rank]["ddp"]["plain"][0]
         assert_valid_log(folder / f"unedited.{rank}.log", limit)
