@@ -46,7 +46,7 @@ def _wrap_silent_writers() -> None:
     """Some functions of torch's endanger a replay's inputs, and tell nobody."""
     resize, share = torch.UntypedStorage.resize_, torch.UntypedStorage.share_memory_
 
-    # FSDP frees weights this way while results computed from them may be evicted.
+    # FSDP frees weights this way, also where they could not be suspended.
     @functools.wraps(resize)
     def resize_announced(self: torch.UntypedStorage, size: int) -> Any:
         _C.before_reallocation(self)
