@@ -155,6 +155,8 @@ void bind_tensors(py::module_& module) {
   module.def("expect_suspension", &dtr::internal::expect_suspension);
   module.def("suspend", &dtr::internal::suspend);
   module.def("resume", &dtr::internal::resume);
+  module.def("does_history_read", &dtr::internal::does_history_read);
+  module.def("keep_to_plain_peak", &dtr::internal::keep_to_plain_peak);
   module.def("note_exposed", &dtr::internal::note_exposed);
   module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);

@@ -94,8 +94,16 @@ void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tenso
   if (Runtime::any_active()) runtime::suspend(storages_of(weights), storages_of(shards));
 }
 
-void resume(const std::vector<at::Tensor>& weights, bool are_the_same) {
-  runtime::resume(storages_of(weights), are_the_same);
+void resume(const std::vector<at::Tensor>& weights, bool may_be_the_same) {
+  runtime::resume(storages_of(weights), may_be_the_same);
+}
+
+bool does_history_read(const std::vector<at::Tensor>& weights) {
+  return runtime::does_history_read(storages_of(weights));
+}
+
+void keep_to_plain_peak(const std::vector<at::Tensor>& freed_weights) {
+  runtime::keep_to_plain_peak(storages_of(freed_weights));
 }
 
 void on_update_begins() { tell_steps(&runtime::StepTracker::on_update_begins); }

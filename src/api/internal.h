@@ -47,7 +47,9 @@ DTR_API void learn_storage_slices(const c10::Storage& whole, const c10::Storage&
 // See Note [Suspended weights]. The first is to be called before the forward pass.
 DTR_API void expect_suspension();
 DTR_API void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards);
-DTR_API void resume(const std::vector<at::Tensor>& weights, bool are_the_same);
+DTR_API void resume(const std::vector<at::Tensor>& weights, bool may_be_the_same);
+DTR_API bool does_history_read(const std::vector<at::Tensor>& weights);
+DTR_API void keep_to_plain_peak(const std::vector<at::Tensor>& freed_weights);
 // To be called around an optimizer's step.
 DTR_API void on_update_begins();
 DTR_API void on_update_ends();

@@ -58,10 +58,7 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
 
   ~Held() override {
     unlist();
-    if (is_suspended) {
-      --owner.unreadable_;
-      if (awaits_resumption) owner.suspended_.erase(storage.unsafeGetStorageImpl());
-    }
+    suspension.reset();
     let_go();
     owner.copied_bytes_ -= copied.size();
     owner.abandoned_bytes_ -= abandoned_bytes;
@@ -107,10 +104,8 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   bool findable = false;
   bool watched = false;
   bool is_lost = false;
-  bool is_suspended = false;
-  bool awaits_resumption = false;
-  std::vector<const c10::StorageImpl*> shards;  // While it awaits that. They may be stale.
   Bytes abandoned_bytes = 0;
+  std::unique_ptr<SuspendedInputs::Suspension> suspension;
 
   c10::DataPtr copy;
   ByteRange copied;
@@ -201,54 +196,21 @@ void HeldInputs::note_lost(const c10::StorageImpl* storage) {
 void HeldInputs::suspend(engine::Value& value, std::span<c10::StorageImpl* const> shards) {
   Held& input = held(value);
   DTR_REQUIRE(input.findable);
-  if (!suspended_.emplace(input.storage.unsafeGetStorageImpl(), &value).second) return;
+  input.suspension = std::make_unique<SuspendedInputs::Suspension>(
+      suspended_, value, *input.storage.unsafeGetStorageImpl(), shards);
   input.stop_being_findable();
-  input.is_suspended = input.awaits_resumption = true;
-  ++unreadable_;
-  input.shards.assign(shards.begin(), shards.end());
-  for (c10::StorageImpl* shard : shards) shards_.insert(*shard);
 }
 
-void HeldInputs::note_written_shard(const c10::StorageImpl* storage) {
-  if (suspended_.empty() || !shards_.contains(storage)) return;
-  for (const auto& [weight, value] : suspended_) {
-    Held& input = held(*value);
-    if (std::ranges::find(input.shards, storage) != input.shards.end()) input.is_lost = true;
-  }
-}
-
-engine::Value* HeldInputs::resume(const c10::StorageImpl* storage, bool is_the_same) {
-  const auto found = suspended_.find(storage);
-  if (found == suspended_.end()) return nullptr;
-  engine::Value& value = *found->second;
-  suspended_.erase(found);
+bool HeldInputs::resume(engine::Value& value, bool may_be_the_same) {
   Held& input = held(value);
-  input.awaits_resumption = false;
-  input.shards = {};
+  DTR_REQUIRE(input.suspension);
   if (input.version.enabled()) input.recorded_version = input.version.current_version();
-  if (!is_the_same || !is_intact(input) || find(storage) != nullptr) {
-    input.is_lost = true;
-    return &value;
+  if (!input.suspension->stop_waiting() || !may_be_the_same || !is_intact(input) ||
+      find(input.storage.unsafeGetStorageImpl()) != nullptr) {
+    return false;
   }
-  input.is_suspended = false;
-  --unreadable_;
+  input.suspension.reset();
   make_findable(value);
-  return nullptr;
-}
-
-bool HeldInputs::is_within_reach(const engine::Operator& op) const {
-  if (unreadable_ == 0) return true;
-  std::vector<const engine::Operator*> pending{&op};
-  ska::flat_hash_set<const engine::Operator*> seen;
-  while (!pending.empty()) {
-    const engine::Operator* next = pending.back();
-    pending.pop_back();
-    for (const engine::Operator::Input& input : next->inputs) {
-      const engine::Value& value = *input.value;
-      if (value.external && held(value).is_suspended) return false;
-      if (!value.resident && seen.insert(value.producer).second) pending.push_back(value.producer);
-    }
-  }
   return true;
 }
 
@@ -305,12 +267,12 @@ void HeldInputs::copy(engine::Value& value, ByteRange range) {
 
 c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reader) {
   const Held& input = held(value);
-  TORCH_CHECK(!input.is_suspended, "torch_dtr cannot recompute a result of ", reader,
-              input.is_lost
-                  ? ": its weights, which FSDP2 shards, have changed since the forward pass. Call "
-                    "backward() before you change them"
-                  : ": it needs weights that FSDP2 has not gathered, as this is not the backward "
-                    "pass of their block. Let the block's output take part in that backward pass",
+  TORCH_CHECK(!input.suspension, "torch_dtr cannot recompute a result of ", reader,
+              input.suspension->is_waiting()
+                  ? ": it needs weights that FSDP2 has not gathered, as this is not the backward "
+                    "pass of their block. Let the block's output take part in that backward pass"
+                  : ": its weights, which FSDP2 shards, have changed since the forward pass. Call "
+                    "backward() before you change them",
               ", or run that forward pass under torch_dtr.paused().");
   if (!is_intact(input)) {
     find_intact(input.storage.unsafeGetStorageImpl());

@@ -16,6 +16,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "checkpoint_tensor/byte_range.h"
+#include "checkpoint_tensor/suspended_inputs.h"
 #include "device/device.h"
 #include "device/storage_set.h"
 #include "engine/engine.h"
@@ -49,14 +50,12 @@ class HeldInputs {
   // The storage has been written already, so that a value which holds it in place is useless.
   void note_lost(const c10::StorageImpl* storage);
 
-  // See Note [Suspended weights]. The value cannot be found or read until it is resumed, and never
-  // again if one of the shards is written first. REQUIRES: it can be found.
+  // See Note [Suspended weights]. Until it is resumed, the value can be neither found nor read.
+  // REQUIRES: it can be found.
   void suspend(engine::Value& value, std::span<c10::StorageImpl* const> shards);
-  void note_written_shard(const c10::StorageImpl* storage);
-  // Returns the storage's suspended value if its bytes have changed, and it thus stays unreadable.
-  engine::Value* resume(const c10::StorageImpl* storage, bool is_the_same);
-  // Whether neither the operator nor a replay that it needs would read a suspended value.
-  bool is_within_reach(const engine::Operator& op) const;
+  // False if the bytes have changed, so that the value stays unreadable. REQUIRES: it is suspended.
+  bool resume(engine::Value& value, bool may_be_the_same);
+  SuspendedInputs& suspended() { return suspended_; }
 
   // The value's bytes, for a replay of `reader`. Throws if they are no longer the recorded ones.
   c10::Storage view(const engine::Value& value, std::string_view reader);
@@ -94,12 +93,10 @@ class HeldInputs {
   device::Device& device_;
   ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> in_place_;
   ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> last_copies_;  // Keys may be stale.
-  ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> suspended_;
-  std::size_t unreadable_ = 0;  // Suspended values, also those that could not be resumed.
-  device::StorageSet shards_;   // Of any value that was ever suspended.
   // Storages that one thread reads and another writes. That write may outlast our look at the
   // bytes, so they are not checked: as in plain PyTorch, a reader sees some of each state.
   device::StorageSet raced_;
+  SuspendedInputs suspended_;
   Bytes copied_bytes_ = 0;
   Bytes abandoned_bytes_ = 0;
   Bytes bytes_ever_abandoned_ = 0;

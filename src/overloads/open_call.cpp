@@ -8,6 +8,7 @@
 #include "overloads/view.h"
 #include "runtime/convolutions.h"
 #include "runtime/modules.h"
+#include "runtime/suspension.h"
 #include "runtime/writes.h"
 
 namespace dtr::overloads {
@@ -100,6 +101,7 @@ void OpenCall::classify_and_prepare_writes() {
       storages.push_back(argument.storage());
     }
     if (storages.empty()) return;
+    runtime::note_writes_to_shards(storages, call_.info.name);
     runtime::before_write(storages);
   }
 }

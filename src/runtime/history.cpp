@@ -142,25 +142,6 @@ std::vector<Value*> nearest_live_dependents(std::vector<Value*> sources) {
   return found;
 }
 
-std::vector<Value*> all_live_dependents(std::vector<Value*> sources) {
-  std::vector<Value*> found;
-  ska::flat_hash_set<const engine::Operator*> seen;
-  while (!sources.empty()) {
-    const Value* source = sources.back();
-    sources.pop_back();
-    for (const auto& use : source->consumers) {
-      if (!seen.insert(use.op).second) continue;
-      for (const auto& output : use.op->outputs) {
-        if (output.value == nullptr) continue;
-        sources.push_back(output.value);
-        if (output.value->live) found.push_back(output.value);
-      }
-    }
-  }
-  sort_oldest_first(found);
-  return found;
-}
-
 bool History::has_abandoned_much() {
   return held_.bytes_ever_abandoned() - abandoned_then_ >
          kHeldBytesPerValue * static_cast<Bytes>(engine_.values().size());

@@ -21,9 +21,6 @@ namespace dtr::runtime {
 // those that depend on them only through another such value.
 std::vector<engine::Value*> nearest_live_dependents(std::vector<engine::Value*> sources);
 
-// The same without leaving any out.
-std::vector<engine::Value*> all_live_dependents(std::vector<engine::Value*> sources);
-
 // All members need the lock.
 class History {
  public:

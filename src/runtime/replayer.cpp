@@ -32,7 +32,9 @@ Bytes Replayer::bytes_in_use() { return runtime_.device().bytes_in_use(); }
 
 void Replayer::surrender(engine::Value& value) { runtime_.storages().hand_over_in_place(value); }
 
-bool Replayer::may_rerun(const engine::Operator& op) { return runtime_.held().is_within_reach(op); }
+bool Replayer::may_rerun(const engine::Operator& op) {
+  return !runtime_.held().suspended().blocks(op);
+}
 
 bool Replayer::may_evict(const engine::Value& value) {
   const CheckpointStorage* storage = Slot::of(value).storage();

@@ -7,17 +7,27 @@
 //     ...            # What only autograd holds of the block may be evicted, and stays so.
 //     h.backward()   # FSDP2 gathers, the weights are resumed, and the block's nodes run.
 //
+// As h is kept, no replay reaches from one block into another. Policies know nothing of this: a
+// replay that a plan wants too early is passed over, and happens when its result is needed.
 // python/torch_dtr/_fsdp.py suspends only where it knows that the nodes will run in that order.
 #pragma once
+
+#include <string_view>
 
 #include "runtime/running_kernels.h"
 
 namespace dtr::runtime {
 
-// Both take the lock, and may free it for a while.
-
 // The weights are about to be freed. They will come back the same, unless a shard is written.
+// These four take the lock, and may free it for a while.
 void suspend(Storages weights, Storages shards);
-void resume(Storages weights, bool are_the_same);
+void resume(Storages weights, bool may_be_the_same);
+bool does_history_read(Storages weights);
+// With neither a limit nor a log, nothing is gained by holding what plain FSDP2 frees. So history
+// is let go that would need a copy of these weights, or a block's output that the program dropped.
+void keep_to_plain_peak(Storages freed_weights);
+
+// The operator is about to write the storages. REQUIRES: the lock is held.
+void note_writes_to_shards(Storages written, std::string_view op);
 
 }  // namespace dtr::runtime

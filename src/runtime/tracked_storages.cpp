@@ -101,7 +101,7 @@ void TrackedStorages::keep_all(const std::vector<engine::Value*>& values, Verdic
       if (storage->value == nullptr) checkpoint_tensor::drop_later(std::move(storage));
     });
     const engine::Value* value = storage->value;
-    if (value == nullptr || (!value->resident && !held_.is_within_reach(*value->producer)))
+    if (value == nullptr || (!value->resident && held_.suspended().blocks(*value->producer)))
       continue;
     keep(*storage);
     if (Origin* origin = Origins::instance().find(storage.get())) origin->reason = reason;

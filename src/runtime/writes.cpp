@@ -32,7 +32,6 @@ bool is_copying_better(Runtime& runtime, const std::vector<engine::Value*>& writ
 
 void protect_history(Runtime& runtime, Storages storages) {
   checkpoint_tensor::HeldInputs& held = runtime.held();
-  for (const c10::StorageImpl* storage : storages) held.note_written_shard(storage);
   if (find_held(held, storages).empty()) return;
   // Keeping would repeat a replay that has stalled, and that might then write again.
   const bool may_replay = RunningKernel::await_replays(storages);
