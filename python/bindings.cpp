@@ -152,7 +152,7 @@ void bind_tensors(py::module_& module) {
   module.attr("CAN_WATCH_WRITES") = dtr::internal::can_watch_writes();
   module.def("before_version_moves", &dtr::internal::before_version_moves);
   module.def("after_sharing", &dtr::internal::after_sharing);
-  module.def("expect_suspension", &dtr::internal::expect_suspension);
+  module.def("note_gather", &dtr::internal::note_gather);
   module.def("suspend", &dtr::internal::suspend);
   module.def("resume", &dtr::internal::resume);
   module.def("does_history_read", &dtr::internal::does_history_read);

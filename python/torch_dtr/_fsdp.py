@@ -91,16 +91,16 @@ def _tell_untraced(listener: Callable[..., bool | None], *arguments: Any) -> boo
 
 def _after_gather(group: Any) -> None:
     if (versions := _suspended_versions.pop(group, None)) is not None:
-        _C.resume(_weights(group), versions == _versions(group))
+        _C.resume(_weights(group), _shards(group), versions == _versions(group))
     if _C.is_intercepting():
-        _C.expect_suspension()
+        _C.keep_to_plain_peak([])
+        _C.note_gather(_weights(group), _shards(group))
         _passes[group] = _Pass(group._training_state.name)
 
 
 def _before_forward(group: Any) -> None:
     """The weights may still be there from the last backward pass, or from unshard()."""
     if _C.is_intercepting() and group.is_unsharded and not _C.does_history_read(_weights(group)):
-        _C.expect_suspension()
         _passes[group] = _Pass("FORWARD")
 
 
@@ -138,7 +138,7 @@ def _suspend(group: Any) -> bool:
     if any(hasattr(p._sharded_local_tensor, "fsdp_pre_all_gather") for p in group.fsdp_params):
         return False
     versions = _versions(group)
-    _C.suspend(_weights(group), [p._sharded_param_data for p in group.fsdp_params])
+    _C.suspend(_weights(group), _shards(group))
     _suspended_versions[group] = versions
     return True
 
@@ -147,6 +147,11 @@ def _weights(group: Any) -> list[torch.Tensor]:
     return [weight for p in group.fsdp_params for weight in p.all_gather_outputs]
 
 
+def _shards(group: Any) -> list[torch.Tensor]:
+    return [p._sharded_param_data for p in group.fsdp_params]
+
+
 def _versions(group: Any) -> list[int]:
-    shards = [t for p in group.fsdp_params for t in (p.sharded_param, p._sharded_param_data)]
+    """They show the writes of a thread that has no budget."""
+    shards = [*_shards(group), *(p.sharded_param for p in group.fsdp_params)]
     return [shard._version for shard in shards if not shard.is_inference()]

@@ -88,14 +88,17 @@ void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice) 
   checkpoint_tensor::learn_storage_slices(whole, slice);
 }
 
-void expect_suspension() { checkpoint_tensor::CheckpointStorage::list_tensors_from_now_on(); }
+void note_gather(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards) {
+  runtime::note_gather(storages_of(weights), storages_of(shards));
+}
 
 void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards) {
   if (Runtime::any_active()) runtime::suspend(storages_of(weights), storages_of(shards));
 }
 
-void resume(const std::vector<at::Tensor>& weights, bool may_be_the_same) {
-  runtime::resume(storages_of(weights), may_be_the_same);
+void resume(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards,
+            bool may_be_the_same) {
+  runtime::resume(storages_of(weights), storages_of(shards), may_be_the_same);
 }
 
 bool does_history_read(const std::vector<at::Tensor>& weights) {

@@ -44,10 +44,12 @@ DTR_API void after_sharing(const c10::Storage& storage);
 DTR_API void note_exposed(const at::Tensor& tensor);
 // To be called once, with any storage and a slice of it.
 DTR_API void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice);
-// See Note [Suspended weights]. The first is to be called before the forward pass.
-DTR_API void expect_suspension();
+// See runtime/suspension.h for these five.
+DTR_API void note_gather(const std::vector<at::Tensor>& weights,
+                         const std::vector<at::Tensor>& shards);
 DTR_API void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards);
-DTR_API void resume(const std::vector<at::Tensor>& weights, bool may_be_the_same);
+DTR_API void resume(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards,
+                    bool may_be_the_same);
 DTR_API bool does_history_read(const std::vector<at::Tensor>& weights);
 DTR_API void keep_to_plain_peak(const std::vector<at::Tensor>& freed_weights);
 // To be called around an optimizer's step.

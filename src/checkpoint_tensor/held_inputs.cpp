@@ -193,11 +193,11 @@ void HeldInputs::note_lost(const c10::StorageImpl* storage) {
   if (const engine::Value* value = find(storage)) held(*value).is_lost = true;
 }
 
-void HeldInputs::suspend(engine::Value& value, std::span<c10::StorageImpl* const> shards) {
+void HeldInputs::suspend(engine::Value& value) {
   Held& input = held(value);
   DTR_REQUIRE(input.findable);
   input.suspension = std::make_unique<SuspendedInputs::Suspension>(
-      suspended_, value, *input.storage.unsafeGetStorageImpl(), shards);
+      suspended_, value, *input.storage.unsafeGetStorageImpl());
   input.stop_being_findable();
 }
 

@@ -52,10 +52,10 @@ class HeldInputs {
 
   // See Note [Suspended weights]. Until it is resumed, the value can be neither found nor read.
   // REQUIRES: it can be found.
-  void suspend(engine::Value& value, std::span<c10::StorageImpl* const> shards);
+  void suspend(engine::Value& value);
   // False if the bytes have changed, so that the value stays unreadable. REQUIRES: it is suspended.
   bool resume(engine::Value& value, bool may_be_the_same);
-  SuspendedInputs& suspended() { return suspended_; }
+  const SuspendedInputs& suspended() const { return suspended_; }
 
   // The value's bytes, for a replay of `reader`. Throws if they are no longer the recorded ones.
   c10::Storage view(const engine::Value& value, std::string_view reader);

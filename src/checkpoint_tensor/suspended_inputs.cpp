@@ -1,6 +1,5 @@
 #include "checkpoint_tensor/suspended_inputs.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "checkpoint_tensor/byte_range.h"
@@ -33,17 +32,14 @@ std::vector<std::uint64_t> list_dependent_operators(const engine::Value& source)
 }  // namespace
 
 SuspendedInputs::Suspension::Suspension(SuspendedInputs& all, engine::Value& value,
-                                        c10::StorageImpl& storage,
-                                        std::span<c10::StorageImpl* const> shards)
+                                        c10::StorageImpl& storage)
     : all_(all),
       value_(value),
       storage_(storage),
-      shards_(shards.begin(), shards.end()),
       dependent_operators_(list_dependent_operators(value)),
       digest_(digest_if_on_host(storage)) {
   const bool is_first = all.waiting_.emplace(&storage, this).second;
   DTR_REQUIRE(is_first);
-  for (c10::StorageImpl* shard : shards) all.shards_.insert(*shard);
   for (const std::uint64_t op : dependent_operators_) ++all.blocked_[op];
 }
 
@@ -56,19 +52,12 @@ SuspendedInputs::Suspension::~Suspension() {
 
 bool SuspendedInputs::Suspension::stop_waiting() {
   if (std::exchange(is_waiting_, false)) all_.waiting_.erase(&storage_);
-  return !has_written_shard_ && digest_if_on_host(storage_) == digest_;
+  return digest_if_on_host(storage_) == digest_;
 }
 
 engine::Value* SuspendedInputs::find(const c10::StorageImpl* storage) const {
   const auto found = waiting_.find(storage);
   return found == waiting_.end() ? nullptr : &found->second->value_;
-}
-
-void SuspendedInputs::note_write(const c10::StorageImpl* storage) {
-  if (waiting_.empty() || !shards_.contains(storage)) return;
-  for (const auto& [weight, suspension] : waiting_) {
-    if (std::ranges::count(suspension->shards_, storage) > 0) suspension->has_written_shard_ = true;
-  }
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -2,11 +2,11 @@
 // Note [Suspended weights]. All members need the lock.
 #pragma once
 
-#include <memory>
-#include <span>
+#include <c10/core/StorageImpl.h>
+#include <c10/util/flat_hash_map.h>
+
 #include <vector>
 
-#include "device/storage_set.h"
 #include "engine/graph.h"
 
 namespace dtr::checkpoint_tensor {
@@ -17,8 +17,7 @@ class SuspendedInputs {
   class Suspension {
    public:
     // REQUIRES: no other is waiting for the storage, which is the value's and outlives this.
-    Suspension(SuspendedInputs& all, engine::Value& value, c10::StorageImpl& storage,
-               std::span<c10::StorageImpl* const> shards);
+    Suspension(SuspendedInputs& all, engine::Value& value, c10::StorageImpl& storage);
     Suspension(const Suspension&) = delete;
     Suspension& operator=(const Suspension&) = delete;
     ~Suspension();
@@ -33,16 +32,13 @@ class SuspendedInputs {
     SuspendedInputs& all_;
     engine::Value& value_;
     c10::StorageImpl& storage_;
-    std::vector<const c10::StorageImpl*> shards_;
     std::vector<std::uint64_t> dependent_operators_;
     std::size_t digest_;
     bool is_waiting_ = true;
-    bool has_written_shard_ = false;
   };
 
   // The value that waits for this storage to be filled again, or null.
   engine::Value* find(const c10::StorageImpl* storage) const;
-  void note_write(const c10::StorageImpl* storage);
   // Whether the operator descends from a suspended value. Inputs that are resident are no excuse,
   // as a replay may evict them.
   bool blocks(const engine::Operator& op) const {
@@ -52,7 +48,6 @@ class SuspendedInputs {
  private:
   ska::flat_hash_map<const c10::StorageImpl*, Suspension*> waiting_;
   ska::flat_hash_map<std::uint64_t, int> blocked_;  // Counts the suspensions, by operator.
-  device::StorageSet shards_;                       // Of any suspension so far.
 };
 
 }  // namespace dtr::checkpoint_tensor

@@ -101,7 +101,7 @@ void OpenCall::classify_and_prepare_writes() {
       storages.push_back(argument.storage());
     }
     if (storages.empty()) return;
-    runtime::note_writes_to_shards(storages, call_.info.name);
+    runtime::note_writes_since_gathers(storages, call_.info.name);
     runtime::before_write(storages);
   }
 }

@@ -13,6 +13,14 @@ using checkpoint_tensor::HeldInputs;
 using checkpoint_tensor::Slot;
 using engine::Value;
 
+// Weights and shards that have not been written since their last gather. Keys may be stale.
+ska::flat_hash_set<const c10::StorageImpl*>& unwritten() {
+  static auto& storages = *new ska::flat_hash_set<const c10::StorageImpl*>;
+  return storages;
+}
+
+bool is_unwritten(const c10::StorageImpl* storage) { return unwritten().count(storage) != 0; }
+
 std::vector<Value*> find_weights(HeldInputs& held, Storages weights) {
   std::vector<Value*> values;
   for (const c10::StorageImpl* weight : weights) {
@@ -66,8 +74,16 @@ bool only_counts_bytes(Runtime& runtime) {
 
 }  // namespace
 
+void note_gather(Storages weights, Storages shards) {
+  CheckpointStorage::list_tensors_from_now_on();
+  const locking::Lock lock;
+  unwritten().insert(weights.begin(), weights.end());
+  unwritten().insert(shards.begin(), shards.end());
+}
+
 void suspend(Storages weights, Storages shards) {
   const locking::Lock lock;
+  if (!std::ranges::all_of(shards, is_unwritten)) return;
   for (Runtime* runtime : Runtime::all()) {
     HeldInputs& held = runtime->held();
     if (find_weights(held, weights).empty() || runtime->device().is_capturing()) continue;
@@ -76,14 +92,16 @@ void suspend(Storages weights, Storages shards) {
     if (!RunningKernel::await_replays(weights)) continue;
     for (const c10::StorageImpl* weight : weights) {
       Value* value = held.find_intact(weight);
-      if (value != nullptr && held.suspended().find(weight) == nullptr)
-        held.suspend(*value, shards);
+      if (value != nullptr && is_unwritten(weight) && held.suspended().find(weight) == nullptr) {
+        held.suspend(*value);
+      }
     }
   }
 }
 
-void resume(Storages weights, bool may_be_the_same) {
+void resume(Storages weights, Storages shards, bool may_be_the_same) {
   const locking::Lock lock;
+  may_be_the_same = may_be_the_same && std::ranges::all_of(shards, is_unwritten);
   for (Runtime* runtime : Runtime::all()) {
     HeldInputs& held = runtime->held();
     std::vector<Value*> changed;
@@ -116,12 +134,10 @@ void keep_to_plain_peak(Storages freed_weights) {
   }
 }
 
-void note_writes_to_shards(Storages written, std::string_view op) {
+void note_writes_since_gathers(Storages written, std::string_view op) {
   // All arguments of an operator that communicates count as written, but a gather only reads.
-  if (op.starts_with("fsdp::all_gather_copy_in")) return;
-  for (Runtime* runtime : Runtime::all()) {
-    for (const c10::StorageImpl* storage : written) runtime->held().suspended().note_write(storage);
-  }
+  if (unwritten().empty() || op.starts_with("fsdp::all_gather_copy_in")) return;
+  for (const c10::StorageImpl* storage : written) unwritten().erase(storage);
 }
 
 }  // namespace dtr::runtime

@@ -18,16 +18,21 @@
 
 namespace dtr::runtime {
 
-// The weights are about to be freed. They will come back the same, unless a shard is written.
-// These four take the lock, and may free it for a while.
+// These take the lock, and may free it for a while.
+
+// The weights have just been gathered from the shards. Only as long as neither is written will
+// another gather give the same bytes.
+void note_gather(Storages weights, Storages shards);
+// The weights are about to be freed. Any that may not come back the same is left as it is.
 void suspend(Storages weights, Storages shards);
-void resume(Storages weights, bool may_be_the_same);
+// Comes before note_gather.
+void resume(Storages weights, Storages shards, bool may_be_the_same);
 bool does_history_read(Storages weights);
 // With neither a limit nor a log, nothing is gained by holding what plain FSDP2 frees. So history
 // is let go that would need a copy of these weights, or a block's output that the program dropped.
 void keep_to_plain_peak(Storages freed_weights);
 
-// The operator is about to write the storages. REQUIRES: the lock is held.
-void note_writes_to_shards(Storages written, std::string_view op);
+// REQUIRES: the lock is held.
+void note_writes_since_gathers(Storages written, std::string_view op = {});
 
 }  // namespace dtr::runtime

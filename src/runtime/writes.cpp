@@ -3,6 +3,7 @@
 #include "checkpoint_tensor/exposure.h"
 #include "locking/lock.h"
 #include "runtime/runtime.h"
+#include "runtime/suspension.h"
 
 namespace dtr::runtime {
 namespace {
@@ -68,6 +69,7 @@ void before_outside_write(c10::StorageImpl& storage) {
   // Listed as a kernel, it also spoils those that begin while the lock is free.
   RunningKernel writer(RunningKernel::Kind::kFirstRun);
   writer.add(written, /*written=*/true);
+  note_writes_since_gathers({&written, 1});
   before_write({&written, 1});
 }
 
