@@ -1,11 +1,11 @@
-"""Prints the peak's growth in a step under FSDP2, on the first of some gloo ranks.
-
-torchrun --standalone --nproc-per-node 2 -m benchmarks.fsdp
-"""
+"""Prints the peak's growth in a step under FSDP2, on the first of two local gloo ranks."""
 
 import gc
+import os
+import tempfile
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +18,11 @@ from torch.utils.checkpoint import checkpoint
 import torch_dtr as dtr
 from benchmarks.report import Report, machine
 
+RANKS = 2
 WIDTH = 256
 DEPTH = 12
 TOKENS = (128, 256, 512, 1024, 2048)
-BISECTIONS = 7
+BISECTIONS = 9
 # gloo's threads let go of a collective's buffers a little late, which sometimes adds to a peak.
 REPEATS = 3
 SETTLING_SECONDS = 0.05
@@ -43,7 +44,7 @@ class Block(nn.Module):
 
 def make_model(checkpointed: bool) -> nn.Module:
     model = nn.Sequential(*(Block(checkpointed) for _ in range(DEPTH)))
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh("cpu", (RANKS,))
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     model(torch.randn(1, WIDTH)).sum().backward()
@@ -74,9 +75,10 @@ def lowest_growth(model: nn.Module, batch: Tensor, plain: int) -> int:
     return held
 
 
-def main() -> None:
-    warnings.filterwarnings("ignore", "torch_dtr: .*Going over the limit")
-    dist.init_process_group("gloo")
+def run_rank(rank: int, store: str) -> None:
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "torch_dtr: ")
+    dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
     model, checkpointed = make_model(False), make_model(True)
     report = Report()
     for tokens in TOKENS:
@@ -90,9 +92,16 @@ def main() -> None:
             no_limit_bytes=growth(model, batch),
             lowest_bytes=lowest_growth(model, batch, plain),
         )
-    if dist.get_rank() == 0:
+    if rank == 0:
         print(machine(), report.markdown(), sep="\n\n")
+    time.sleep(1)  # A thread of gloo's that drops a tensor while Python exits aborts the process.
     dist.destroy_process_group()
+
+
+def main() -> None:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run_rank, (Path(folder, "store").as_uri(),), RANKS)
 
 
 if __name__ == "__main__":

@@ -52,18 +52,18 @@ def bytes_held_by_fsdp(**options):
         held.append(settled_bytes() - before)
 
     inputs.register_hook(measure)
-    with dtr.budget(None, device=CPU, **options):
-        loss = model(inputs).sum()
+    with dtr.budget("1GiB", device=CPU, **options):
+        outputs = model(inputs)
         measure()
-        loss.backward()
+        outputs.sum().backward()
     return held
 
 
-def copies_of_gathered_weights():
-    """As shares of the unsharded weights."""
-    weights = sum(p.numel() * p.itemsize for p in make_model(CPU, fsdp=True).parameters())
+def held_beyond_plain_fsdp():
+    """In outputs of a layer."""
+    output_bytes = 16 * 16 * WIDTH * 4
     tracked, plain = bytes_held_by_fsdp(), bytes_held_by_fsdp(min_bytes=2**40)
-    return [(ours - theirs) / weights for ours, theirs in zip(tracked, plain, strict=True)]
+    return [(ours - theirs) / output_bytes for ours, theirs in zip(tracked, plain, strict=True)]
 
 
 def communicate_between_operators():
@@ -95,7 +95,7 @@ def report(mode, folder):
         "ddp": compare_training(data_parallel(fsdp=False), folder / "ddp.{rank}.log"),
         "fsdp": compare_training(data_parallel(fsdp=True), folder / "fsdp.{rank}.log"),
         "collectives": compare_collectives(),
-        "copies": copies_of_gathered_weights(),
+        "held": held_beyond_plain_fsdp(),
     }
 
 
