@@ -58,11 +58,13 @@ std::vector<Value*> find_programs_dependents(HeldInputs& held, Storages weights)
   return found;
 }
 
+// Letting go of an inner block's output can keep the outer block's, so that reason counts too.
 bool is_abandoned_output(const Value* value) {
   if (!value->external || HeldInputs::bytes_held_for_history(*value) == 0) return false;
   const Origin* origin =
       Origins::instance().find(HeldInputs::storage_of(*value).unsafeGetStorageImpl());
-  return origin != nullptr && origin->reason == Verdict::kLeavesShardedBlock;
+  return origin != nullptr &&
+         (origin->reason == Verdict::kLeavesShardedBlock || origin->reason == Verdict::kKept);
 }
 
 // A log is simulated at other limits, for which its history matters.

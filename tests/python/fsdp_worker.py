@@ -103,6 +103,15 @@ class NormalizesInFloat32(Block):
         return super().body((wide * wide.square().mean(-1, keepdim=True).rsqrt()).to(x.dtype))
 
 
+class NestedInFloat32(NormalizesInFloat32):
+    def __init__(self):
+        super().__init__()
+        self.inner = Block()
+
+    def body(self, x):
+        return self.inner(super().body(x))
+
+
 def make_model(block=Block, depth=3, **options):
     torch.manual_seed(0)
     model = nn.Sequential(*(block() for _ in range(depth)))
@@ -278,6 +287,7 @@ def compare_peaks(tokens):
 
 UNLIMITED = {
     "inputs that autograd drops": {"block": NormalizesInFloat32, "mp_policy": BF16},
+    "nested outputs": {"block": NestedInFloat32, "mp_policy": BF16},
     "weights that are not suspended": {"block": StoresALaterLoss},
 }
 
