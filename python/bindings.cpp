@@ -157,6 +157,11 @@ void bind_tensors(py::module_& module) {
   module.attr("CAN_WATCH_WRITES") = dtr::internal::can_watch_writes();
   module.def("before_version_moves", &dtr::internal::before_version_moves);
   module.def("after_sharing", &dtr::internal::after_sharing);
+  module.def("note_gather", &dtr::internal::note_gather);
+  module.def("suspend", &dtr::internal::suspend);
+  module.def("resume", &dtr::internal::resume);
+  module.def("does_history_read", &dtr::internal::does_history_read);
+  module.def("keep_to_plain_peak", &dtr::internal::keep_to_plain_peak);
   module.def("note_exposed", &dtr::internal::note_exposed);
   module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);

@@ -10,6 +10,7 @@
 #include "overloads/call.h"
 #include "overloads/view.h"
 #include "runtime/autograd_clock.h"
+#include "runtime/suspension.h"
 #include "runtime/writes.h"
 
 namespace dtr::internal {
@@ -28,6 +29,16 @@ void tell_steps(void (runtime::StepTracker::*event)()) {
   for (Runtime* runtime : Runtime::all()) {
     if (runtime->is_active()) (runtime->steps().*event)();
   }
+}
+
+std::vector<c10::StorageImpl*> storages_of(const std::vector<at::Tensor>& tensors) {
+  std::vector<c10::StorageImpl*> storages;
+  for (const at::Tensor& tensor : tensors) {
+    if (auto* storage = checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl())) {
+      storages.push_back(storage);
+    }
+  }
+  return storages;
 }
 
 int count_devices(c10::DeviceType type) {
@@ -75,6 +86,27 @@ void note_exposed(const at::Tensor& tensor) {
 
 void learn_storage_slices(const c10::Storage& whole, const c10::Storage& slice) {
   checkpoint_tensor::learn_storage_slices(whole, slice);
+}
+
+void note_gather(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards) {
+  runtime::note_gather(storages_of(weights), storages_of(shards));
+}
+
+void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards) {
+  if (Runtime::any_active()) runtime::suspend(storages_of(weights), storages_of(shards));
+}
+
+void resume(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards,
+            bool may_be_the_same) {
+  runtime::resume(storages_of(weights), storages_of(shards), may_be_the_same);
+}
+
+bool does_history_read(const std::vector<at::Tensor>& weights) {
+  return runtime::does_history_read(storages_of(weights));
+}
+
+void keep_to_plain_peak(const std::vector<at::Tensor>& freed_weights) {
+  runtime::keep_to_plain_peak(storages_of(freed_weights));
 }
 
 void on_update_begins() { tell_steps(&runtime::StepTracker::on_update_begins); }

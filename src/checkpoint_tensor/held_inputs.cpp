@@ -58,6 +58,7 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
 
   ~Held() override {
     unlist();
+    suspension.reset();
     let_go();
     owner.copied_bytes_ -= copied.size();
     owner.abandoned_bytes_ -= abandoned_bytes;
@@ -104,6 +105,7 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   bool watched = false;
   bool is_lost = false;
   Bytes abandoned_bytes = 0;
+  std::unique_ptr<SuspendedInputs::Suspension> suspension;
 
   c10::DataPtr copy;
   ByteRange copied;
@@ -191,6 +193,27 @@ void HeldInputs::note_lost(const c10::StorageImpl* storage) {
   if (const engine::Value* value = find(storage)) held(*value).is_lost = true;
 }
 
+void HeldInputs::suspend(engine::Value& value) {
+  Held& input = held(value);
+  DTR_REQUIRE(input.findable);
+  input.suspension = std::make_unique<SuspendedInputs::Suspension>(
+      suspended_, value, *input.storage.unsafeGetStorageImpl());
+  input.stop_being_findable();
+}
+
+bool HeldInputs::resume(engine::Value& value, bool may_be_the_same) {
+  Held& input = held(value);
+  DTR_REQUIRE(input.suspension);
+  if (input.version.enabled()) input.recorded_version = input.version.current_version();
+  if (!input.suspension->stop_waiting() || !may_be_the_same || !is_intact(input) ||
+      find(input.storage.unsafeGetStorageImpl()) != nullptr) {
+    return false;
+  }
+  input.suspension.reset();
+  make_findable(value);
+  return true;
+}
+
 void HeldInputs::look_at(std::size_t index) {
   if (index >= unabandoned_.size()) return;
   Held& input = *unabandoned_[index];
@@ -244,6 +267,13 @@ void HeldInputs::copy(engine::Value& value, ByteRange range) {
 
 c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reader) {
   const Held& input = held(value);
+  TORCH_CHECK(!input.suspension, "torch_dtr cannot recompute a result of ", reader,
+              input.suspension->is_waiting()
+                  ? ": it needs weights that FSDP2 has not gathered, as this is not the backward "
+                    "pass of their block. Let the block's output take part in that backward pass"
+                  : ": its weights, which FSDP2 shards, have changed since the forward pass. Call "
+                    "backward() before you change them",
+              ", or run that forward pass under torch_dtr.paused().");
   if (!is_intact(input)) {
     find_intact(input.storage.unsafeGetStorageImpl());
     TORCH_CHECK(false, "torch_dtr cannot recompute a result of ", reader,

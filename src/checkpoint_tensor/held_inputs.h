@@ -16,6 +16,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "checkpoint_tensor/byte_range.h"
+#include "checkpoint_tensor/suspended_inputs.h"
 #include "device/device.h"
 #include "device/storage_set.h"
 #include "engine/engine.h"
@@ -48,6 +49,13 @@ class HeldInputs {
   void note_writer(const engine::Value& value);
   // The storage has been written already, so that a value which holds it in place is useless.
   void note_lost(const c10::StorageImpl* storage);
+
+  // See Note [Suspended weights]. Until it is resumed, the value can be neither found nor read.
+  // REQUIRES: it can be found.
+  void suspend(engine::Value& value);
+  // False if the bytes have changed, so that the value stays unreadable. REQUIRES: it is suspended.
+  bool resume(engine::Value& value, bool may_be_the_same);
+  const SuspendedInputs& suspended() const { return suspended_; }
 
   // The value's bytes, for a replay of `reader`. Throws if they are no longer the recorded ones.
   c10::Storage view(const engine::Value& value, std::string_view reader);
@@ -88,6 +96,7 @@ class HeldInputs {
   // Storages that one thread reads and another writes. That write may outlast our look at the
   // bytes, so they are not checked: as in plain PyTorch, a reader sees some of each state.
   device::StorageSet raced_;
+  SuspendedInputs suspended_;
   Bytes copied_bytes_ = 0;
   Bytes abandoned_bytes_ = 0;
   Bytes bytes_ever_abandoned_ = 0;

@@ -8,6 +8,7 @@
 #include "overloads/view.h"
 #include "runtime/convolutions.h"
 #include "runtime/modules.h"
+#include "runtime/suspension.h"
 #include "runtime/writes.h"
 #include "overloads/offloading.h"
 
@@ -108,7 +109,9 @@ void OpenCall::classify_and_prepare_writes() {
     }
     if (storages.empty() && constants.empty()) return;
     if (!constants.empty()) runtime::before_write_in_place(runtime_, constants);
-    if (!storages.empty()) runtime::before_write(storages);
+    if (storages.empty()) continue;
+    runtime::note_writes_since_gathers(storages, call_.info.name);
+    runtime::before_write(storages);
   }
 }
 

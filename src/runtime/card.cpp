@@ -2,6 +2,7 @@
 
 #include "checkpoint_tensor/held_inputs.h"
 #include "runtime/autograd_clock.h"
+#include "runtime/origins.h"
 
 namespace dtr::runtime {
 namespace {
@@ -10,6 +11,12 @@ constexpr Bytes kCardParts = 64;
 constexpr Bytes kLeastLargeBlock = device::BlockCache::kLargestSmallBlock + 1;
 
 bool is_near(Bytes a, Bytes b, Bytes parts) { return std::abs(a - b) <= b / parts; }
+
+// Placing a block takes a survey of the cache, and activations may be just as large as a weight.
+bool may_get_a_gradient(const c10::StorageImpl* storage) {
+  const Origin* origin = Origins::instance().find(storage);
+  return origin == nullptr || (origin->kind == Kind::kWeights && origin->gradients > 0);
+}
 
 }  // namespace
 
@@ -115,10 +122,14 @@ void Card::begin_backward() {
   some_weights_.clear();
   std::size_t held = 0;
   for (const engine::Value* value : engine_.values()) {
-    if (value->offloadable) weight_sizes_.insert(value->bytes);
+    if (value->offloadable && may_get_a_gradient(checkpoint_tensor::Slot::of(*value).storage())) {
+      weight_sizes_.insert(value->bytes);
+    }
     if (!value->external) continue;
-    weight_sizes_.insert(checkpoint_tensor::HeldInputs::bytes_of(*value));
     const c10::Storage& storage = checkpoint_tensor::HeldInputs::storage_of(*value);
+    if (may_get_a_gradient(storage.unsafeGetStorageImpl())) {
+      weight_sizes_.insert(checkpoint_tensor::HeldInputs::bytes_of(*value));
+    }
     if (storage && held++ % kOneWeightIn == 0) {
       some_weights_.push_back(storage.getWeakStorageImpl());
     }

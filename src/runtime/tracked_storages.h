@@ -7,6 +7,7 @@
 #include "runtime/ledger.h"
 #include "runtime/placer.h"
 #include "runtime/offloadables.h"
+#include "runtime/verdict.h"
 
 namespace dtr::runtime {
 
@@ -37,8 +38,9 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
   // contents. A constant has none, so it is kept, and must be protected as a held input.
   void keep(CheckpointStorage& storage);
   void hand_over(CheckpointStorage& storage);
-  // Keeps the storages of these live values, in order.
-  void keep_all(const std::vector<engine::Value*>& values);
+  // Keeps the storages of these live values, in order. It passes over any that is evicted and needs
+  // suspended weights.
+  void keep_all(const std::vector<engine::Value*>& values, Verdict reason = Verdict::kKept);
 
   // The same for resident values, without ever freeing the lock or moving a buffer.
   void keep_in_place(engine::Value& value);

@@ -1,16 +1,12 @@
 """One rank of test_distributed.py's jobs. It writes what it saw to FOLDER/MODE.RANK.json."""
 
-import datetime
 import gc
-import json
 import os
-import sys
-import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from limited_training import fingerprint, model_state, plain_growth, run_limited, run_plain
+from ranks import counting_collectives, run_rank, settled_bytes
 from torch.distributed import _functional_collectives as functional
 
 import torch_dtr as dtr
@@ -19,15 +15,6 @@ from torch_dtr.testing import evict_everything
 
 CPU = torch.device("cpu")
 RANK = int(os.environ["RANK"])
-
-
-def collectives_so_far():
-    return dist.group.WORLD._get_sequence_number_for_group()
-
-
-def counting_collectives(function, *arguments, **options):
-    before = collectives_so_far()
-    return function(*arguments, **options), collectives_so_far() - before
 
 
 def data_parallel(fsdp):
@@ -54,15 +41,6 @@ def compare_training(prepare, log):
     }
 
 
-def settled_bytes():
-    """gloo's threads let go of a collective's buffers some time after it has returned."""
-    before = None
-    while before != (now := dtr.memory_allocated(CPU)):
-        before = now
-        time.sleep(0.2)
-    return before
-
-
 def bytes_held_by_fsdp(**options):
     """What a step holds after its forward pass, and when backward has come back to its input."""
     model = make_model(CPU, fsdp=True)
@@ -74,18 +52,18 @@ def bytes_held_by_fsdp(**options):
         held.append(settled_bytes() - before)
 
     inputs.register_hook(measure)
-    with dtr.budget(None, device=CPU, **options):
-        loss = model(inputs).sum()
+    with dtr.budget("1GiB", device=CPU, **options):
+        outputs = model(inputs)
         measure()
-        loss.backward()
+        outputs.sum().backward()
     return held
 
 
-def copies_of_gathered_weights():
-    """As shares of the unsharded weights."""
-    weights = sum(p.numel() * p.itemsize for p in make_model(CPU, fsdp=True).parameters())
+def held_beyond_plain_fsdp():
+    """In outputs of a layer."""
+    output_bytes = 16 * 16 * WIDTH * 4
     tracked, plain = bytes_held_by_fsdp(), bytes_held_by_fsdp(min_bytes=2**40)
-    return [(ours - theirs) / weights for ours, theirs in zip(tracked, plain, strict=True)]
+    return [(ours - theirs) / output_bytes for ours, theirs in zip(tracked, plain, strict=True)]
 
 
 def communicate_between_operators():
@@ -110,26 +88,16 @@ def compare_collectives():
     return {"plain": plain, "limited": limited, "recomputed_ops": run.stats.recomputed_ops}
 
 
-def main(mode, folder):
-    dist.init_process_group(
-        "gloo",
-        (folder / f"{mode}.store").as_uri(),
-        datetime.timedelta(seconds=120),
-        rank=RANK,
-        world_size=2,
-    )
+def report(mode, folder):
     if mode == "unedited":
-        report = run_plain(data_parallel(fsdp=False))
-    else:
-        report = {
-            "ddp": compare_training(data_parallel(fsdp=False), folder / "ddp.{rank}.log"),
-            "fsdp": compare_training(data_parallel(fsdp=True), folder / "fsdp.{rank}.log"),
-            "collectives": compare_collectives(),
-            "copies": copies_of_gathered_weights(),
-        }
-    (folder / f"{mode}.{RANK}.json").write_text(json.dumps(report))
-    dist.destroy_process_group()
+        return run_plain(data_parallel(fsdp=False))
+    return {
+        "ddp": compare_training(data_parallel(fsdp=False), folder / "ddp.{rank}.log"),
+        "fsdp": compare_training(data_parallel(fsdp=True), folder / "fsdp.{rank}.log"),
+        "collectives": compare_collectives(),
+        "held": held_beyond_plain_fsdp(),
+    }
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    run_rank(report)
