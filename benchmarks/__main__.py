@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import models
-from benchmarks import compiled, correctness, offload, overhead, peers, plot, prediction, recomputation
+from benchmarks import (
+    compiled,
+    correctness,
+    offload,
+    overhead,
+    peers,
+    plot,
+    prediction,
+    recomputation,
+)
 from benchmarks.launch import KEEP_MEMORY, RETURN_MEMORY, positive, restart_with
 from benchmarks.peers import LARGE_MODELS
 from benchmarks.report import Report, machine

@@ -35,7 +35,9 @@ def offload(options: Namespace) -> Report:
     (plain, want), (ours, got) = results
     report.add(method="plain", **plain)
     report.add(method="dtr", **ours, disk=f"{speed / 1e9:.2f} GB/s")
-    report.at_most("resident growth over weights, gradients and moments", ours["of_all_share"], _SHARE)
+    report.at_most(
+        "resident growth over weights, gradients and moments", ours["of_all_share"], _SHARE
+    )
     report.check("bits", "identical" if got == want else "different", "identical", got == want)
     return report
 

@@ -5,9 +5,9 @@
 #include <system_error>
 
 #include "api/internal.h"
+#include "api/offloading.h"
 #include "explanation_bindings.h"
 #include "foreign_bindings.h"
-#include "api/offloading.h"
 
 namespace {
 
@@ -58,7 +58,8 @@ dtr::Limit to_limit(const std::optional<std::string>& text) {
 auto fields(dtr::Stats& s) {
   return std::tie(s.limit_bytes, s.peak_bytes, s.evictions, s.recomputed_ops, s.overshoots,
                   s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds,
-                  s.reserved_peak_bytes, s.cache_flushes, s.planned_steps, s.offloaded_bytes, s.transfer_wait_seconds);
+                  s.reserved_peak_bytes, s.cache_flushes, s.planned_steps, s.offloaded_bytes,
+                  s.transfer_wait_seconds);
 }
 
 py::tuple pickle_stats(dtr::Stats stats) {
@@ -114,7 +115,8 @@ void bind_budgets(py::module_& module) {
       .def_readwrite("replay_nondeterministic", &Options::replay_nondeterministic)
       .def_readwrite("log_steps", &Options::log_steps)
       .def_readwrite("offload", &Options::offload)
-      .def("set_offload_limit", [](Options& options, Text limit) { options.offload_limit = to_limit(limit); });
+      .def("set_offload_limit",
+           [](Options& options, Text limit) { options.offload_limit = to_limit(limit); });
 
   py::class_<dtr::Budget, std::shared_ptr<dtr::Budget>>(module, "Budget")
       .def(py::init([](Text limit, const Options& options) {

@@ -23,7 +23,7 @@ dtr_test_suite(runtime_parts dtr_engine)
 target_sources(runtime_parts_tests PRIVATE
                ${src}/device/layout.cpp ${src}/device/page_pool.cpp ${src}/device/system_memory.cpp
                ${src}/runtime/slowdown_meter.cpp ${src}/runtime/step_tracker.cpp
-               ${src}/runtime/verdict.cpp)
+               ${src}/runtime/verdict.cpp ${src}/transfer/free_ranges.cpp)
 target_compile_options(runtime_parts_tests PRIVATE -O0)
 dtr_test_suite(locking dtr_engine)
 target_sources(locking_tests PRIVATE

@@ -47,7 +47,9 @@ def main() -> None:
     parser.add_argument("--layers", type=positive, default=32)
     options, report = parser.parse_args(), Report()
     measure(report, options.tokens, options.layers)
-    print(Report(modelled(report.rows) if stand_in.IN_USE else report.rows, report.checks).markdown())
+    print(
+        Report(modelled(report.rows) if stand_in.IN_USE else report.rows, report.checks).markdown()
+    )
     if stand_in.IN_USE:
         print(stand_in.CAVEAT)
 

@@ -18,7 +18,10 @@ from benchmarks.report import Report
 
 _ROOT = Path(__file__).parents[2]
 _TESTS = {
-    "cuda": [f"tests/python/test_{name}.py" for name in ("accelerator", "accelerator_offload", "cuda", "kernels_triton")],
+    "cuda": [
+        f"tests/python/test_{name}.py"
+        for name in ("accelerator", "accelerator_offload", "cuda", "kernels_triton")
+    ],
     "cpu": ["tests/python/test_models.py", "-k", "no_bit and (resnet50 or llama)"],
 }
 _LEAST_SECONDS = 10  # No part ends sooner, so with less time none is begun.

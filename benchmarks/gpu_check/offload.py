@@ -38,7 +38,9 @@ def bits(report: Report) -> None:
                 report.not_measured(f"{name}: bits", "plain PyTorch differs from itself")
             else:
                 same = not differing([want], [got]) and stats.offloaded_bytes > 0
-                report.check(f"{name}: bits", "identical" if same else "different", "identical", same)
+                report.check(
+                    f"{name}: bits", "identical" if same else "different", "identical", same
+                )
 
 
 def _train(scope: AbstractContextManager[Any]) -> tuple[dict[str, str], int, Any]:

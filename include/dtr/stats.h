@@ -25,7 +25,7 @@ struct Stats {
   std::int64_t reserved_peak_bytes = 0;
   // How often that allocator emptied its cache to satisfy a request, which waits for the device.
   std::int64_t cache_flushes = 0;
-  std::int64_t planned_steps = 0;  // Steps that followed a plan to its end.
+  std::int64_t planned_steps = 0;    // Steps that followed a plan to its end.
   std::int64_t offloaded_bytes = 0;  // Sent to the host or a folder.
   // That the step waited for transfers. For the host's memory it is worked out from the bandwidth.
   double transfer_wait_seconds = 0;

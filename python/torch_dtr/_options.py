@@ -32,7 +32,7 @@ def to_log_path(path: LogPath) -> str:
 def to_destination(offload: object) -> str:
     """A path object names a folder, even one that is called "host"."""
     if isinstance(offload, os.PathLike):
-        return os.path.join(os.curdir, offload)  # noqa: PTH118  (pathlib would drop the dot)
+        return os.path.join(os.curdir, offload)
     if not isinstance(offload, str):
         raise TypeError(f"offload cannot be {offload!r}; give 'host' or a folder")
     return offload

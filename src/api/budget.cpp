@@ -84,7 +84,8 @@ Settings apply(const Options& options, Settings settings) {
 }
 
 // `inherited` is the enclosing budget's, if that is on the same device.
-runtime::Offloading choose_offloading(const Options& options, c10::Device device, runtime::Offloading inherited) {
+runtime::Offloading choose_offloading(const Options& options, c10::Device device,
+                                      runtime::Offloading inherited) {
   runtime::Offloading offloading = std::move(inherited);
   if (options.offload) {
     offloading.destination = transfer::open_destination(*options.offload, device);
@@ -139,9 +140,11 @@ Budget::Budget(const Limit& limit, const Options& options) {
     settings = apply(options, outer != nullptr ? outer->settings : Settings());
     if (outer != nullptr) outer_device = outer->device;
   }
-  const c10::Device device = internal::resolve_device(options.device ? options.device : outer_device);
+  const c10::Device device =
+      internal::resolve_device(options.device ? options.device : outer_device);
   Runtime& runtime = internal::prepare_runtime(device);
-  settings.offloading = choose_offloading(options, device, device == outer_device ? settings.offloading : runtime::Offloading());
+  settings.offloading = choose_offloading(
+      options, device, device == outer_device ? settings.offloading : runtime::Offloading());
 
   const Lock lock;
   settings.limit = limit.bytes().value_or(engine::kNoLimit);

@@ -1,12 +1,12 @@
 #include "api/explanations.h"
 
+#include "api/offloading.h"
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "explanation/summary.h"
 #include "locking/lock.h"
 #include "overloads/arguments.h"
 #include "runtime/modules.h"
 #include "runtime/runtime.h"
-#include "api/offloading.h"
 
 namespace dtr {
 
@@ -26,7 +26,8 @@ c10::StorageImpl* plain_storage_of(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   c10::StorageImpl* storage = checkpoint_tensor::peek_storage(impl);
   const auto* ours = checkpoint_tensor::CheckpointStorage::tracked(storage);
-  const bool is_plain = overloads::is_ordinary(impl) && (ours == nullptr || ours->value.load()->offloadable);
+  const bool is_plain =
+      overloads::is_ordinary(impl) && (ours == nullptr || ours->value.load()->offloadable);
   return is_plain ? storage : nullptr;
 }
 

@@ -91,8 +91,10 @@ bool is_aligned(const at::Tensor& tensor, std::size_t bytes) {
   const locking::Lock lock;
   // Each buffer of a checkpoint storage comes from the allocator, and so is aligned but for this.
   const CheckpointStorage* ours = CheckpointStorage::tracked(&storage);
-  const auto address = ours != nullptr ? checkpoint_tensor::Slot::of(*ours->value).padding
-                                       : reinterpret_cast<std::uintptr_t>(storage._mutable_data_ptr_no_checks().get());
+  const auto address =
+      ours != nullptr
+          ? checkpoint_tensor::Slot::of(*ours->value).padding
+          : reinterpret_cast<std::uintptr_t>(storage._mutable_data_ptr_no_checks().get());
   return (address + tensor.storage_offset() * tensor.itemsize()) % bytes == 0;
 }
 

@@ -4,7 +4,7 @@
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/kernel_scope.h"
-#include "dtr/dtr.h"
+#include <dtr/dtr.h>
 #include "locking/lock.h"
 #include "runtime/autograd_clock.h"
 #include "runtime/runtime.h"
@@ -13,7 +13,8 @@ namespace dtr {
 namespace {
 
 runtime::CheckpointStorage* offloadable_storage_of(const at::Tensor& tensor) {
-  auto* storage = runtime::CheckpointStorage::tracked(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
+  auto* storage = runtime::CheckpointStorage::tracked(
+      checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
   return storage != nullptr && storage->value.load()->offloadable ? storage : nullptr;
 }
 
@@ -32,7 +33,8 @@ bool internal::is_offloading() {
   if (!checkpoint_tensor::is_intercepting()) return false;
   const locking::Lock lock;
   const auto runtimes = runtime::Runtime::all();
-  return std::ranges::any_of(runtimes, [](runtime::Runtime* one) { return one->engine().link().is_open(); });
+  return std::ranges::any_of(runtimes,
+                             [](runtime::Runtime* one) { return one->engine().link().is_open(); });
 }
 
 bool internal::is_offloadable(const at::Tensor& tensor) {
@@ -62,13 +64,15 @@ std::optional<c10::Storage> internal::view_on_host(const at::Tensor& tensor) {
   const locking::Lock lock;
   runtime::CheckpointStorage* storage = offloadable_storage_of(tensor);
   if (storage == nullptr) return std::nullopt;
-  c10::DataPtr bytes = runtime::Runtime::get(storage->device()).offloadables().view_on_host(*storage);
+  c10::DataPtr bytes =
+      runtime::Runtime::get(storage->device()).offloadables().view_on_host(*storage);
   if (!bytes) return std::nullopt;
   return c10::Storage(c10::Storage::use_byte_size_t(), storage->nbytes(), std::move(bytes));
 }
 
 at::Tensor internal::lay_over_host_storage(const c10::Storage& storage, const at::Tensor& like) {
-  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), c10::DispatchKey::CPU, like.dtype());
+  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), c10::DispatchKey::CPU,
+                                                   like.dtype());
   impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
   impl->_set_conj(like.is_conj());
   impl->_set_neg(like.is_neg());

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "dtr/export.h"
+#include <dtr/export.h>
 
 namespace dtr::internal {
 

@@ -7,11 +7,11 @@
 #include <typeinfo>
 #include <unordered_set>
 
-#include "checkpoint_tensor/references.h"
-#include "engine/graph.h"
 #include <memory>
 #include <thread>
 #include <vector>
+#include "checkpoint_tensor/references.h"
+#include "engine/graph.h"
 
 namespace dtr::checkpoint_tensor {
 
@@ -50,7 +50,9 @@ class CheckpointStorage final : public c10::StorageImpl {
   // Null unless the storage is tracked or may be again, so that its tensors must be ours.
   static CheckpointStorage* guarded(c10::StorageImpl* storage) {
     CheckpointStorage* ours = from(storage);
-    return ours != nullptr && (ours->value != nullptr || ours->prospect != Prospect::kNone) ? ours : nullptr;
+    return ours != nullptr && (ours->value != nullptr || ours->prospect != Prospect::kNone)
+               ? ours
+               : nullptr;
   }
 
   bool stays_for_good() const { return kept_by_user || is_taken; }

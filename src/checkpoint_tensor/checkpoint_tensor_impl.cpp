@@ -63,7 +63,8 @@ const c10::Storage& GuardedTensorImpl::storage() const {
 // See Note [Access from outside the dispatcher].
 void GuardedTensorImpl::expose() const {
   auto* ours = CheckpointStorage::guarded(storage_.unsafeGetStorageImpl());
-  if (ours == nullptr || ((ours->kernels > 0 || ours->value == nullptr) && KernelScope::active())) return;
+  if (ours == nullptr || ((ours->kernels > 0 || ours->value == nullptr) && KernelScope::active()))
+    return;
   ours->owner.on_exposed(*ours);
 }
 

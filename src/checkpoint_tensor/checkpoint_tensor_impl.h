@@ -79,7 +79,8 @@ class ConvertedTensorImpl final : public GuardedTensorImpl {
 };
 
 inline bool GuardedTensorImpl::is(const TensorImpl& impl) {
-  return &typeid(impl) == &typeid(CheckpointTensorImpl) || &typeid(impl) == &typeid(ConvertedTensorImpl);
+  return &typeid(impl) == &typeid(CheckpointTensorImpl) ||
+         &typeid(impl) == &typeid(ConvertedTensorImpl);
 }
 
 // The tensor's storage, without the effects of asking for it. Null if it has none.

@@ -48,7 +48,9 @@ bool is_exposed(const at::TensorBase& tensor, Reading reading) {
 
 void note_exposed(c10::StorageImpl& storage) { noted_as_exposed().insert(storage); }
 
-bool is_noted_as_exposed(const c10::StorageImpl& storage) { return noted_as_exposed().contains(&storage); }
+bool is_noted_as_exposed(const c10::StorageImpl& storage) {
+  return noted_as_exposed().contains(&storage);
+}
 
 bool is_in_private_mapping(c10::StorageImpl& storage) {
   const auto* mapping = mapping_of(storage);

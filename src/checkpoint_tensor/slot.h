@@ -44,7 +44,7 @@ class Slot final : public engine::Payload, public Recycled<Slot> {
   // Only an offloadable constant changes it.
   std::optional<c10::Stream> stream;
   std::shared_ptr<transfer::Copy> copy;  // While the value is stored.
-  std::uint8_t padding = 0;             // By which a constant's buffer is off the alignment.
+  std::uint8_t padding = 0;              // By which a constant's buffer is off the alignment.
 
  private:
   std::optional<Weak> storage_;

@@ -16,7 +16,8 @@ c10::DataPtr skip(c10::DataPtr buffer, engine::Bytes bytes) {
   return {data, buffer.release_context(), deleter, buffer.device()};
 }
 
-void copy_bytes(void* target, c10::Device targets_device, const void* source, c10::Device sources_device, engine::Bytes bytes) {
+void copy_bytes(void* target, c10::Device targets_device, const void* source,
+                c10::Device sources_device, engine::Bytes bytes) {
   auto keys = c10::impl::tls_local_dispatch_key_set();
   keys.included_ = c10::DispatchKeySet(c10::DispatchKey::BackendSelect);
   keys.excluded_ = keys.excluded_ | c10::autograd_dispatch_keyset_with_ADInplaceOrView;

@@ -13,6 +13,7 @@ c10::Storage borrow_storage(const void* data, engine::Bytes bytes, c10::Device d
 c10::DataPtr skip(c10::DataPtr buffer, engine::Bytes bytes);
 
 // Enqueues a copy on the current stream, unseen by autograd, modes and the runtime.
-void copy_bytes(void* target, c10::Device targets_device, const void* source, c10::Device sources_device, engine::Bytes bytes);
+void copy_bytes(void* target, c10::Device targets_device, const void* source,
+                c10::Device sources_device, engine::Bytes bytes);
 
 }  // namespace dtr::device

@@ -4,8 +4,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <c10/core/DeviceGuard.h>
+#include <algorithm>
 
 namespace dtr::device {
 namespace {

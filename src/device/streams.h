@@ -3,9 +3,9 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <c10/core/Event.h>
 #include <optional>
 #include <vector>
-#include <c10/core/Event.h>
 
 namespace dtr::device {
 

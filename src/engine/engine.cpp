@@ -90,7 +90,8 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
   for (Value* input : inputs) {
     input->last_use = now();
     input->last_run = runs_;
-    if (std::exchange(input->was_written, false) && input->live) event_.written.push_back(input->id);
+    if (std::exchange(input->was_written, false) && input->live)
+      event_.written.push_back(input->id);
     // Another thread may have taken it out of the trace while the call ran.
     if (traced && input->live && !input->external) event_.inputs.push_back(input->id);
   }

@@ -9,12 +9,12 @@
 #include <span>
 #include <vector>
 
+#include <map>
 #include "engine/arena.h"
 #include "engine/backend.h"
 #include "engine/graph.h"
 #include "engine/policy.h"
 #include "engine/trace.h"
-#include <map>
 
 namespace dtr::engine {
 

@@ -49,8 +49,8 @@ struct Value {
   bool wanted = false;
 
   // See Note [Transfers].
-  bool offloadable = false;  // A constant that may be stored and evicted.
-  bool stored = false;       // A copy of it is off the device, or on its way there.
+  bool offloadable = false;   // A constant that may be stored and evicted.
+  bool stored = false;        // A copy of it is off the device, or on its way there.
   bool is_candidate = false;  // Among the offloadable values that could go now.
   bool was_written = false;   // By the open call, if it is offloadable.
   enum class Transfer : std::uint8_t { kNone, kStore, kFetch } transfer = Transfer::kNone;

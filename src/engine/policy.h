@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "engine/graph.h"
-#include "engine/trace.h"
 #include "engine/link.h"
+#include "engine/trace.h"
 
 namespace dtr::engine {
 

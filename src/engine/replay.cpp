@@ -231,7 +231,8 @@ bool Engine::replay(Operator& op) {
   }
   for (const ReplayOutput& output : outputs) {
     // One that has been stored meanwhile comes back by a fetch.
-    if (output.value == nullptr || !filled || (output.value->stored && !output.value->resident)) continue;
+    if (output.value == nullptr || !filled || (output.value->stored && !output.value->resident))
+      continue;
     output.value->last_use = now();
     set_resident(*output.value, true);
   }

@@ -4,9 +4,9 @@
 #include <memory>
 #include <string_view>
 
+#include "engine/link.h"
 #include "engine/policy.h"
 #include "engine/trace.h"
-#include "engine/link.h"
 
 namespace dtr::engine {
 

@@ -77,7 +77,14 @@ Value& Engine::weigh_offloading(Value& victim) {
     const double ratio = static_cast<double>(victim.bytes) / static_cast<double>(constant->bytes);
     if (cost_of_offloading(*constant) * ratio <= std::min(dropping, offloading)) return *constant;
   }
-  if (offloading < dropping) store(victim);
+  // Nothing hides this store, and what dropping adds beyond the victim's own operator is a guess,
+  // often far too high. So offloading must win clearly.
+  constexpr double kMarginOverOperator = 2;
+  constexpr double kMarginOverGuess = 16;
+  if (kMarginOverOperator * offloading < static_cast<double>(victim.producer->cost) ||
+      kMarginOverGuess * offloading < dropping) {
+    store(victim);
+  }
   return victim;
 }
 

@@ -9,7 +9,8 @@ namespace {
 
 bool before_set_data(const at::Tensor& self, const at::Tensor& from) {
   const c10::TensorImpl& target = *self.unsafeGetTensorImpl();
-  auto* storage = runtime::CheckpointStorage::tracked(checkpoint_tensor::peek_storage(*from.unsafeGetTensorImpl()));
+  auto* storage = runtime::CheckpointStorage::tracked(
+      checkpoint_tensor::peek_storage(*from.unsafeGetTensorImpl()));
   // Module.to gives each weight its own data again, if it has nothing to change.
   const bool changes_nothing = storage == checkpoint_tensor::peek_storage(target) &&
                                &typeid(target) == &typeid(checkpoint_tensor::ConvertedTensorImpl);

@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
-#include "engine/trace.h"
 #include "engine/link.h"
+#include "engine/trace.h"
 
 namespace dtr::logger {
 

@@ -46,7 +46,10 @@ constexpr auto kKeys = std::to_array<std::string_view>({"INSTRUCTION",
                                                         "KIND",
                                                         "REASON",
                                                         "REMEDY",
-"OFFLOADABLE","WRITES","BANDWIDTH","OFFLOAD_LIMIT"});
+                                                        "OFFLOADABLE",
+                                                        "WRITES",
+                                                        "BANDWIDTH",
+                                                        "OFFLOAD_LIMIT"});
 static_assert(kKeys.size() == static_cast<std::size_t>(Key::kCount));
 
 std::string name_of(Key key) { return std::string(kKeys[static_cast<std::size_t>(key)]); }

@@ -89,8 +89,8 @@ bool is_ordinary(const c10::TensorImpl& impl) {
   constexpr c10::DispatchKeySet kHarmless =
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
       c10::DispatchKeySet({DispatchKey::Dense, DispatchKey::Conjugate, DispatchKey::Negative});
-  const bool known_class = &typeid(impl) == &typeid(c10::TensorImpl) ||
-                           checkpoint_tensor::GuardedTensorImpl::is(impl);
+  const bool known_class =
+      &typeid(impl) == &typeid(c10::TensorImpl) || checkpoint_tensor::GuardedTensorImpl::is(impl);
   return known_class &&
          ((impl.key_set() - kHarmless).raw_repr() & ~std::uint64_t{c10::full_backend_mask}) == 0 &&
          impl.unsafe_storage() && !impl.has_symbolic_sizes_strides();

@@ -32,7 +32,9 @@ struct Argument {
   CheckpointStorage* tracked() const { return CheckpointStorage::tracked(storage()); }
   // These two need the lock.
   bool is_recomputable() const { return tracked() != nullptr && !is_offloadable(); }
-  bool is_offloadable() const { return tracked() != nullptr && tracked()->value.load()->offloadable; }
+  bool is_offloadable() const {
+    return tracked() != nullptr && tracked()->value.load()->offloadable;
+  }
   bool is_on(c10::Device device) const {
     return storage() != nullptr && storage()->device() == device;
   }

@@ -5,9 +5,9 @@
 #include "engine/contract.h"
 #include "locking/lock.h"
 #include "overloads/first_run.h"
+#include "overloads/offloading.h"
 #include "overloads/open_call.h"
 #include "runtime/autograd_clock.h"
-#include "overloads/offloading.h"
 
 namespace dtr::overloads {
 namespace {

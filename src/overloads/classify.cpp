@@ -27,7 +27,8 @@ Verdict classify_moment(const Call& call, const Circumstances& at, bool follows_
 Verdict classify_argument(const Argument& argument, const Circumstances& at) {
   if (!is_ordinary(argument.impl())) return Verdict::kSpecialTensor;
   // A write to a constant is recorded only as one to a plain tensor is.
-  const bool is_managed = argument.written ? argument.is_recomputable() : argument.tracked() != nullptr;
+  const bool is_managed =
+      argument.written ? argument.is_recomputable() : argument.tracked() != nullptr;
   if (argument.is_on(at.device) && (is_managed || argument.shape_only)) {
     return Verdict::kRecorded;
   }

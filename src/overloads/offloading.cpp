@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "checkpoint_tensor/byte_range.h"
-#include "runtime/origins.h"
 #include "overloads/attribution.h"
+#include "runtime/origins.h"
 
 namespace dtr::overloads {
 namespace {
@@ -25,15 +25,18 @@ bool fills_first_argument(std::string_view name) {
   constexpr auto kCollectives = std::to_array<std::string_view>(
       {"c10d::allreduce_", "c10d::allgather_", "c10d::_allgather_base_", "c10d::reduce_scatter_",
        "c10d::_reduce_scatter_base_", "c10d::alltoall_", "c10d::recv_"});
-  return std::ranges::any_of(kCollectives, [&](std::string_view start) { return name.starts_with(start); });
+  return std::ranges::any_of(kCollectives,
+                             [&](std::string_view start) { return name.starts_with(start); });
 }
 
 void adopt_when_collective_ends(const Call& call, runtime::Runtime& runtime) {
   for (const Argument& argument : call.tensors) {
     if (!argument.was_ours || argument.place.argument != 0) continue;
-    const bool is_whole = argument.impl().is_contiguous() &&
-                          checkpoint_tensor::ByteRange::viewed_by(argument.impl()).size() == argument.storage_bytes();
-    if (is_whole) runtime.offloadables().adopt_once_read(*CheckpointStorage::from(argument.storage()));
+    const bool is_whole =
+        argument.impl().is_contiguous() &&
+        checkpoint_tensor::ByteRange::viewed_by(argument.impl()).size() == argument.storage_bytes();
+    if (is_whole)
+      runtime.offloadables().adopt_once_read(*CheckpointStorage::from(argument.storage()));
   }
 }
 
@@ -42,7 +45,9 @@ void adopt_result_of_functional_collective(const Argument& result, runtime::Runt
   if (origin == nullptr || origin->reason != Verdict::kSharesStorages) return;
   // gloo's threads let go of their views of it a moment after they have said that it is ready.
   constexpr int kMostNaps = 10;
-  for (int naps = 0; naps < kMostNaps && result.is_on(c10::kCPU) && checkpoint_tensor::holders(*result.storage()) > 1; ++naps) {
+  for (int naps = 0; naps < kMostNaps && result.is_on(c10::kCPU) &&
+                     checkpoint_tensor::holders(*result.storage()) > 1;
+       ++naps) {
     const locking::Unlocked unlocked;
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }
@@ -77,9 +82,11 @@ bool offloads_results(const Call& call, const Circumstances& circumstances, Verd
   switch (verdict) {
     case Verdict::kUpdate:
       return runtime.offloadables().expects_optimizer_state &&
-             runtime.steps().phase() == runtime::StepTracker::Phase::kUpdate && makes_optimizer_state(call);
+             runtime.steps().phase() == runtime::StepTracker::Phase::kUpdate &&
+             makes_optimizer_state(call);
     case Verdict::kSharesStorages:
-      return fills_first_argument(call.info.name) || call.info.name == "_c10d_functional::wait_tensor";
+      return fills_first_argument(call.info.name) ||
+             call.info.name == "_c10d_functional::wait_tensor";
     case Verdict::kTunedConvolution:
     case Verdict::kHiddenState:
     case Verdict::kCustomOperator:
@@ -107,7 +114,8 @@ void make_results_offloadable(const Call& call, const Circumstances& circumstanc
   }
   const auto take_up = [&](CheckpointStorage& storage) {
     // A custom kernel may still be writing it on a stream of its own.
-    if (circumstances.stream && !call.info.trusted) return runtime.offloadables().adopt_once_read(storage);
+    if (circumstances.stream && !call.info.trusted)
+      return runtime.offloadables().adopt_once_read(storage);
     runtime.offloadables().adopt(storage);
   };
   for (const Argument& argument : call.tensors) {

@@ -13,7 +13,8 @@ void adopt_awaited_arguments(const Call& call, runtime::Runtime& runtime);
 // For a call that goes on using its arguments after it has returned.
 void note_taken_arguments(const Call& call);
 
-bool offloads_results(const Call& call, const Circumstances& circumstances, runtime::Verdict verdict);
+bool offloads_results(const Call& call, const Circumstances& circumstances,
+                      runtime::Verdict verdict);
 // If so, this comes after the call has ended in the engine. It may free the lock.
 void make_results_offloadable(const Call& call, const Circumstances& circumstances,
                               const NewResults& found, std::span<c10::IValue> results);

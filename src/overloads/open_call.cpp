@@ -5,12 +5,12 @@
 #include "overloads/attribution.h"
 #include "overloads/estimates.h"
 #include "overloads/gradients.h"
+#include "overloads/offloading.h"
 #include "overloads/view.h"
 #include "runtime/convolutions.h"
 #include "runtime/modules.h"
 #include "runtime/suspension.h"
 #include "runtime/writes.h"
-#include "overloads/offloading.h"
 
 namespace dtr::overloads {
 
@@ -99,13 +99,15 @@ void OpenCall::classify_and_prepare_writes() {
     if (!call_.info.may_write) return;
     c10::SmallVector<c10::StorageImpl*, 4> storages;
     c10::SmallVector<c10::StorageImpl*, 4> constants;
-    const bool spares_constants = verdict_ != Verdict::kRecorded && !call_.info.has(kTakesArguments);
+    const bool spares_constants =
+        verdict_ != Verdict::kRecorded && !call_.info.has(kTakesArguments);
     for (Argument& argument : call_.tensors) {
       if (!argument.written || argument.write_prepared || argument.storage() == nullptr) continue;
       if (verdict_ == Verdict::kRecorded && argument.is_recomputable()) continue;
       argument.write_prepared = true;
       argument.was_ours = CheckpointStorage::guarded(argument.storage()) != nullptr;
-      (spares_constants && argument.is_offloadable() ? constants : storages).push_back(argument.storage());
+      (spares_constants && argument.is_offloadable() ? constants : storages)
+          .push_back(argument.storage());
     }
     if (storages.empty() && constants.empty()) return;
     if (!constants.empty()) runtime::before_write_in_place(runtime_, constants);
@@ -175,8 +177,9 @@ void OpenCall::begin_overwriting() {
 
 void OpenCall::finish(FirstRun& run) {
   wrap_aliases(run.results);
-  const NewResults found =
-      find_new_results(call_, circumstances_, run.results, recording_ || offloads_results(call_, circumstances_, verdict_), from_gradients_);
+  const NewResults found = find_new_results(
+      call_, circumstances_, run.results,
+      recording_ || offloads_results(call_, circumstances_, verdict_), from_gradients_);
   if (circumstances_.capturing) note_graph_writes(call_, run.results, runtime_.device());
   runtime_.limiter().count_overshoot();
   if (recording_) {
@@ -253,7 +256,8 @@ void OpenCall::hand_over_written() {
     if (!argument.is_overwritten()) continue;
     engine::Value* value = argument.granted->value;
     if (value == nullptr) continue;
-    const bool stays = value->offloadable && std::cmp_equal(value->bytes, argument.granted->nbytes());
+    const bool stays =
+        value->offloadable && std::cmp_equal(value->bytes, argument.granted->nbytes());
     if (!stays) runtime_.storages().hand_over_in_place(*value);
   }
 }

@@ -24,8 +24,7 @@ struct NewResults {
 
 // Also makes the device count them, and marks them if they follow from gradients.
 NewResults find_new_results(const Call& call, const Circumstances& circumstances,
-                            std::span<const c10::IValue> results, bool adopts,
-                            bool from_gradients);
+                            std::span<const c10::IValue> results, bool adopts, bool from_gradients);
 
 // Moves the result's buffer into a checkpoint storage, and puts a tensor over that in its place.
 c10::intrusive_ptr<CheckpointStorage> adopt(const NewResult& result, std::span<c10::IValue> results,

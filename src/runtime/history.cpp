@@ -250,7 +250,8 @@ std::vector<Value*> History::find_uneconomic(const Rules& rules) {
   };
   std::vector<Value*> found = find_cheaper_than_input(values, held, rules.may_recompute);
   for (Value* value : values) {
-    if (value->live && value->producer != nullptr && is_uneconomic(balances[pieces.root(value->index)])) {
+    if (value->live && value->producer != nullptr &&
+        is_uneconomic(balances[pieces.root(value->index)])) {
       found.push_back(value);
     }
   }

@@ -9,7 +9,9 @@ namespace dtr::runtime {
 
 void Ledger::begin_call(Values inputs, std::uint64_t signature) {
   report();
-  const auto restores = [&] { return engine_.counters().recomputed_ops + engine_.counters().fetches; };
+  const auto restores = [&] {
+    return engine_.counters().recomputed_ops + engine_.counters().fetches;
+  };
   const std::int64_t before = restores();
   try {
     engine_.begin_call(inputs, signature);

@@ -83,7 +83,8 @@ bool Limiter::would_fit_plainly(Bytes bytes) {
   constexpr Bytes kSpareParts = 100;
   if (steps_.has_graph() && outgrown_limit_ == engine_.limit()) return false;
   const Bytes spare = steps_.has_graph() ? engine_.resident_bytes() / kSpareParts : 0;
-  const Bytes evicted = std::max<Bytes>(engine_.recomputable_bytes() + engine_.offloadable_bytes() - engine_.resident_bytes(), 0);
+  const Bytes evicted = std::max<Bytes>(
+      engine_.recomputable_bytes() + engine_.offloadable_bytes() - engine_.resident_bytes(), 0);
   return excess_of(bytes) + evicted + spare <= held_.count_abandoned();
 }
 
@@ -232,7 +233,8 @@ void Limiter::refuse(const std::string& reason, Explanation explanation) {
       "torch_dtr: ", reason, ". Raise the limit to \"",
       spell_suggestion(explanation.suggested_limit_bytes.value_or(0)),
       "\", which should be enough, or let the limit \"min\" find the least. Or use a smaller "
-      "batch, or pass strict=False.", offloader_.describe_obstacles(),
+      "batch, or pass strict=False.",
+      offloader_.describe_obstacles(),
       intercepted ? ""
                   : " Nothing that this thread computes can be evicted until it opens a budget of "
                     "its own.",

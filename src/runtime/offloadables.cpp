@@ -7,13 +7,13 @@
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/exposure.h"
+#include "checkpoint_tensor/write_watch.h"
 #include "device/cpu.h"
 #include "device/raw_tensor.h"
 #include "runtime/autograd_clock.h"
 #include "runtime/origins.h"
 #include "runtime/runtime.h"
 #include "runtime/writes.h"
-#include "checkpoint_tensor/write_watch.h"
 
 namespace dtr::runtime {
 namespace {
@@ -48,7 +48,8 @@ void forget_dead_tensors() {
 }
 
 bool is_worth_offloading(const c10::TensorImpl& tensor) {
-  const bool known_class = &typeid(tensor) == &typeid(c10::TensorImpl) || GuardedTensorImpl::is(tensor);
+  const bool known_class =
+      &typeid(tensor) == &typeid(c10::TensorImpl) || GuardedTensorImpl::is(tensor);
   return known_class && tensor.layout() == c10::kStrided && !tensor.is_python_dispatch() &&
          !tensor.has_symbolic_sizes_strides() && peek_storage(tensor) != nullptr &&
          peek_storage(tensor)->nbytes() >= kLeastOffloadedBytes;
@@ -102,7 +103,8 @@ void Offloadables::adopt_allowed() {
   {
     const locking::Unlocked unlocked;  // Taking a reference to a tensor may take the GIL.
     for (const WeakTensor& tensor : weak) {
-      if (TensorPointer strong = tensor.lock()) tensors.push_back(alive.emplace_back(std::move(strong)).get());
+      if (TensorPointer strong = tensor.lock())
+        tensors.push_back(alive.emplace_back(std::move(strong)).get());
     }
   }
   const auto let_go = c10::make_scope_exit([&] {
@@ -122,7 +124,8 @@ void Offloadables::adopt_allowed(Tensors tensors) {
     if (!is_worth_offloading(*tensor) || peek_storage(*tensor)->device() != device.id()) continue;
     const auto [place, is_new] = places.emplace(peek_storage(*tensor), groups.size());
     if (is_new) groups.emplace_back();
-    if (std::ranges::count(groups[place->second], tensor) == 0) groups[place->second].push_back(tensor);
+    if (std::ranges::count(groups[place->second], tensor) == 0)
+      groups[place->second].push_back(tensor);
   }
   for (const auto& group : groups) {
     CheckpointStorage* storage = CheckpointStorage::from(peek_storage(*group.front()));
@@ -146,7 +149,8 @@ Bytes Offloadables::bytes_left_plain() const {
   ska::flat_hash_set<const c10::StorageImpl*> seen;
   Bytes bytes = 0;
   for (const WeakTensor& tensor : allowed().tensors) {
-    c10::StorageImpl* storage = tensor.expired() ? nullptr : peek_storage(*tensor._unsafe_get_target());
+    c10::StorageImpl* storage =
+        tensor.expired() ? nullptr : peek_storage(*tensor._unsafe_get_target());
     if (storage != nullptr && storage->device() == runtime_.device().id() &&
         CheckpointStorage::tracked(storage) == nullptr && seen.insert(storage).second) {
       bytes += static_cast<Bytes>(storage->nbytes());
@@ -167,7 +171,8 @@ CheckpointStorage* Offloadables::adopt_storage_of(Tensors tensors) {
     storage = made.get();
     Origins::instance().move(old, *storage);
   }
-  for (c10::TensorImpl* tensor : tensors) checkpoint_tensor::ConvertedTensorImpl::convert(*tensor).attach(*storage);
+  for (c10::TensorImpl* tensor : tensors)
+    checkpoint_tensor::ConvertedTensorImpl::convert(*tensor).attach(*storage);
   storage->exposed = false;
   add_constant(*storage);
   return storage;
@@ -180,8 +185,10 @@ bool Offloadables::is_used_only_through(c10::StorageImpl& storage, Tensors tenso
     return false;
   }
   const CheckpointStorage* ours = CheckpointStorage::from(&storage);
-  if (ours == nullptr) return &typeid(storage) == &typeid(c10::StorageImpl) && holders(storage) == tensors.size();
-  if (ours->value != nullptr || ours->stays_for_good() || is_borrowed_by_another_thread(*ours)) return false;
+  if (ours == nullptr)
+    return &typeid(storage) == &typeid(c10::StorageImpl) && holders(storage) == tensors.size();
+  if (ours->value != nullptr || ours->stays_for_good() || is_borrowed_by_another_thread(*ours))
+    return false;
   // numpy() makes a storage unresizable, and its array holds a tensor that looks like any other.
   return holders(storage) == tensors.size() ||
          (storage.resizable() && std::cmp_less_equal(holders(storage), ours->tensors.load()));
@@ -192,7 +199,8 @@ bool Offloadables::take_into_own_memory(c10::StorageImpl& storage) {
   device::Device& device = runtime_.device();
   c10::DataPtr& buffer = storage._mutable_data_ptr_no_checks();
   const auto bytes = static_cast<Bytes>(storage.nbytes());
-  const bool is_mapped = transfer::is_mapped_copy(buffer) || checkpoint_tensor::is_in_private_mapping(storage);
+  const bool is_mapped =
+      transfer::is_mapped_copy(buffer) || checkpoint_tensor::is_in_private_mapping(storage);
   if (device.has_allocated(buffer)) return true;
   if (!runtime_.limiter().evict_for_adoption(bytes)) return false;
   if (!is_mapped) {
@@ -215,13 +223,15 @@ void Offloadables::add_constant(CheckpointStorage& storage) {
   auto slot = std::make_unique<Slot>(borrowed, std::nullopt);
   borrowed.release();
   slot->padding = reinterpret_cast<Bytes>(slot->buffer().get()) % runtime_.device().alignment();
-  engine::Value& value = runtime_.ledger().add_offloadable(static_cast<Bytes>(storage.nbytes()), std::move(slot));
+  engine::Value& value =
+      runtime_.ledger().add_offloadable(static_cast<Bytes>(storage.nbytes()), std::move(slot));
   storage.value = &value;
   runtime_.offloader().pass_to_stream(value, runtime_.device().current_stream());
 }
 
 void Offloadables::adopt(CheckpointStorage& storage) {
-  if (!runtime_.engine().link().is_open() || storage.exposed || !is_used_only_through(storage, {}) ||
+  if (!runtime_.engine().link().is_open() || storage.exposed ||
+      !is_used_only_through(storage, {}) ||
       !runtime_.device().has_allocated(storage._mutable_data_ptr_no_checks())) {
     return;
   }
@@ -262,7 +272,8 @@ bool Offloadables::lend(CheckpointStorage& storage) {
   const bool maps = should_map(*value) && runtime_.ledger().offload(*value);
   if (!maps) lent_bytes_ += value->bytes;
   runtime_.offloader().map_instead_of_fetching(maps ? value : nullptr);
-  const auto end = c10::make_scope_exit([&] { runtime_.offloader().map_instead_of_fetching(nullptr); });
+  const auto end =
+      c10::make_scope_exit([&] { runtime_.offloader().map_instead_of_fetching(nullptr); });
   runtime_.storages().hand_over(storage);
   if (!checkpoint_tensor::kCanWatchWrites) before_outside_write(storage);
   return true;

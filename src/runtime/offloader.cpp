@@ -5,10 +5,10 @@
 #include <chrono>
 
 #include "checkpoint_tensor/kernel_scope.h"
+#include "device/raw_tensor.h"
 #include "device/streams.h"
 #include "engine/sizes.h"
 #include "runtime/runtime.h"
-#include "device/raw_tensor.h"
 
 namespace dtr::runtime {
 namespace {
@@ -74,8 +74,11 @@ void Offloader::begin_fetch(engine::Value& value) {
   c10::DataPtr buffer;
   // As a recorded kernel's, the buffer is known to be evictable, which matters to its place.
   KernelScope("an offloaded tensor", /*trusted=*/true, /*recorded=*/true)
-      .run([&] { buffer = device::skip(device.make_buffer(slot.padding + value.bytes), slot.padding); },
-           KernelScope::Shortage::kOfDevice);
+      .run(
+          [&] {
+            buffer = device::skip(device.make_buffer(slot.padding + value.bytes), slot.padding);
+          },
+          KernelScope::Shortage::kOfDevice);
   slot.copy->begin_fetch({buffer.get(), slot.stream});
   slot.buffer() = std::move(buffer);
 }
@@ -123,7 +126,8 @@ void Offloader::pass_to_stream(engine::Value& value, const std::optional<c10::St
 void Offloader::warn(const std::exception& error) {
   last_failure_ = message_of(error);
   if (!destination_ || std::exchange(destination_->has_warned, true)) return;
-  TORCH_WARN("torch_dtr: cannot offload any more to ", destination_->describe(), ": ", last_failure_,
+  TORCH_WARN("torch_dtr: cannot offload any more to ", destination_->describe(), ": ",
+             last_failure_,
              ". Tensors will be recomputed or stay in memory instead. Make room there, or lower "
              "offload_limit.");
 }
@@ -136,7 +140,8 @@ std::string Offloader::describe_obstacles() const {
     return value->is_candidate && !engine.can_evict(*value);
   });
   if (!last_failure_.empty()) {
-    text = c10::str(" Offloading to ", destination_->describe(), " has failed: ", last_failure_, ".");
+    text =
+        c10::str(" Offloading to ", destination_->describe(), " has failed: ", last_failure_, ".");
   } else if (has_stayed) {
     text = c10::str(" The offload_limit of ", engine::format_size(limit_), " has been reached.");
   }

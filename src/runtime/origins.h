@@ -4,8 +4,8 @@
 #include <c10/core/StorageImpl.h>
 #include <c10/util/flat_hash_map.h>
 
-#include "runtime/verdict.h"
 #include "checkpoint_tensor/checkpoint_storage.h"
+#include "runtime/verdict.h"
 
 namespace dtr::runtime {
 
@@ -45,8 +45,10 @@ class Origins {
   void for_each_on(c10::Device device, Visit visit) {
     purge();
     for (const auto& [storage, entry] : entries_) {
-      const auto* ours = checkpoint_tensor::CheckpointStorage::tracked(entry.storage._unsafe_get_target());
-      if (storage->device() != device || (ours != nullptr && !ours->value.load()->resident)) continue;
+      const auto* ours =
+          checkpoint_tensor::CheckpointStorage::tracked(entry.storage._unsafe_get_target());
+      if (storage->device() != device || (ours != nullptr && !ours->value.load()->resident))
+        continue;
       visit(entry.origin, static_cast<engine::Bytes>(storage->nbytes()));
     }
   }

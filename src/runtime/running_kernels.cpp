@@ -71,7 +71,9 @@ bool RunningKernel::await_replays(Storages storages) {
 
 bool RunningKernel::is_using(c10::StorageImpl& storage) {
   c10::StorageImpl* const storages = &storage;
-  return std::ranges::any_of(running(), [&](const RunningKernel* kernel) { return kernel->uses_any({&storages, 1}); });
+  return std::ranges::any_of(running(), [&](const RunningKernel* kernel) {
+    return kernel->uses_any({&storages, 1});
+  });
 }
 
 void RunningKernel::forget_other_threads() {

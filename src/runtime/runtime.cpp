@@ -93,7 +93,8 @@ void Runtime::open(const std::shared_ptr<Scope>& scope,
 
 // Before the scope opens, so that its peak does not count what its limit evicts at once.
 void Runtime::make_room_for(Scope& scope) {
-  if (active_) history_.trim(steps_.is_over() ? History::Moment::kAfterStep : History::Moment::kBudgetOpens);
+  if (active_)
+    history_.trim(steps_.is_over() ? History::Moment::kAfterStep : History::Moment::kBudgetOpens);
   const Bytes offloaded = engine_.counters().offloaded_bytes;
   engine_.set_link(offloader_.use(scope.settings.offloading));
   limiter_.shrink_to(scope.settings.limit);
@@ -138,7 +139,8 @@ void Runtime::start_log(Scope& scope, const std::string& path) {
                                      .limit = std::min(settings().limit, engine_.limit()),
                                      .cost_profile = std::string(
                                          device_.id().is_meta() ? settings().profile->name : ""),
-                                     .untracked = untracked, .link = engine_.link()}));
+                                     .untracked = untracked,
+                                     .link = engine_.link()}));
   log_endings_.on_log_begins(scope);
   // A policy that remembered earlier steps would do what the log alone cannot predict.
   use_policy(policy_);

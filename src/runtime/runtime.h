@@ -6,9 +6,9 @@
 #include "runtime/limiter.h"
 #include "runtime/log_endings.h"
 #include "runtime/minimizer.h"
-#include "runtime/replayer.h"
 #include "runtime/offloadables.h"
 #include "runtime/offloader.h"
+#include "runtime/replayer.h"
 
 namespace dtr::runtime {
 
@@ -86,12 +86,13 @@ class Runtime {
   StepTracker steps_;
   std::unique_ptr<Placer> placer_ =
       accelerator_ != nullptr ? std::make_unique<Placer>(engine_, *accelerator_, scopes_) : nullptr;
-  TrackedStorages storages_{engine_, ledger_,       device_,
-                            held_,   placer_.get(), offloadables_, [this] { stop_if_idle(); }};
+  TrackedStorages storages_{
+      engine_, ledger_, device_, held_, placer_.get(), offloadables_, [this] { stop_if_idle(); }};
   History history_{engine_, ledger_, device_, held_, storages_, steps_};
   Census census_{engine_, device_, scopes_, held_};
-  Limiter limiter_{engine_,  device_, scopes_, held_,
-                   history_, steps_,  census_, offloader_, placer_ ? &placer_->card() : nullptr};
+  Limiter limiter_{engine_, device_,    scopes_,
+                   held_,   history_,   steps_,
+                   census_, offloader_, placer_ ? &placer_->card() : nullptr};
   LogEndings log_endings_{device_.id(), scopes_, steps_, census_};
   Minimizer minimizer_;
   cost::CallStatistics call_statistics_;

@@ -41,8 +41,9 @@ void TrackedStorages::on_exposed(CheckpointStorage& storage) {
   if (offloadables_.lend(storage)) return;
   // One that torch.empty has just made is about to be filled, and is then as any plain tensor.
   const engine::Value* value = storage.value;
-  const bool is_blank = value != nullptr && value->producer != nullptr && (value->producer->name == "aten::empty.memory_format" ||
-                                             value->producer->name == "aten::empty_strided");
+  const bool is_blank = value != nullptr && value->producer != nullptr &&
+                        (value->producer->name == "aten::empty.memory_format" ||
+                         value->producer->name == "aten::empty_strided");
   const bool is_constant = value != nullptr && value->producer == nullptr;
   hand_over(storage);
   if (is_constant) before_outside_write(storage);

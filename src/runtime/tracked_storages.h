@@ -5,8 +5,8 @@
 #include "checkpoint_tensor/held_inputs.h"
 #include "checkpoint_tensor/slot.h"
 #include "runtime/ledger.h"
-#include "runtime/placer.h"
 #include "runtime/offloadables.h"
+#include "runtime/placer.h"
 #include "runtime/verdict.h"
 
 namespace dtr::runtime {

@@ -9,7 +9,8 @@ namespace dtr::simulator {
 namespace {
 
 engine::Bytes parse_bandwidth(const std::string& text) {
-  const auto bytes = engine::parse_size(text.ends_with("/s") ? text.substr(0, text.size() - 2) : text);
+  const auto bytes =
+      engine::parse_size(text.ends_with("/s") ? text.substr(0, text.size() - 2) : text);
   if (bytes.value_or(0) > 0) return *bytes;
   throw std::invalid_argument("invalid bandwidth " + logger::excerpt(text) +
                               "; give a size for each second, such as 25GB/s");
@@ -29,12 +30,14 @@ engine::Link OffloadOptions::resolve(const engine::Link& recorded) const {
   if (destination == "none") {
     link = {};
   } else if (destination && !recorded.is_open()) {
-    link.bytes_per_second = destination == "host" ? engine::kUsualHostBytesPerSecond : engine::kUsualDiskBytesPerSecond;
+    link.bytes_per_second =
+        destination == "host" ? engine::kUsualHostBytesPerSecond : engine::kUsualDiskBytesPerSecond;
   }
   if (bandwidth) link.bytes_per_second = parse_bandwidth(*bandwidth);
   if (limit) link.capacity = parse_offload_limit(*limit);
   if (destination == "none" ? bandwidth || limit : limit && !link.is_open()) {
-    throw std::invalid_argument("--bandwidth and --offload-limit need --offload host or --offload disk");
+    throw std::invalid_argument(
+        "--bandwidth and --offload-limit need --offload host or --offload disk");
   }
   return link;
 }

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "simulator/command.h"
-#include "simulator/workload.h"
 #include "simulator/offload_options.h"
+#include "simulator/workload.h"
 
 namespace dtr::simulator {
 

@@ -148,12 +148,15 @@ void print_text(std::ostream& out, const Outcome& outcome) {
   if (outcome.ok()) {
     print_row(out, "peak", format_size(result.peak_bytes));
     const bool offloads = workload.link.is_open();
-    const std::string waiting = offloads ? " + " + format_time(result.transfer_wait) + " of waiting" : "";
+    const std::string waiting =
+        offloads ? " + " + format_time(result.transfer_wait) + " of waiting" : "";
     print_row(out, "slowdown",
               table_cell(outcome) + " (" + format_time(result.base_cost) + " + " +
                   format_time(result.recompute_cost) + " of recomputation" + waiting + ")");
     if (offloads) {
-      print_row(out, "offloaded", format_size(result.offloaded_bytes) + " at " + format_size(workload.link.bytes_per_second) + "/s");
+      print_row(out, "offloaded",
+                format_size(result.offloaded_bytes) + " at " +
+                    format_size(workload.link.bytes_per_second) + "/s");
     }
     print_row(out, "evictions", format_count(result.evictions));
     print_row(out, "recomputed ops",

@@ -6,9 +6,9 @@
 #include <stdexcept>
 #include <tuple>
 
+#include "engine/link.h"
 #include "locking/lock.h"
 #include "transfer/destinations.h"
-#include "engine/link.h"
 
 namespace dtr::transfer {
 namespace {

@@ -71,12 +71,15 @@ class Folder final : public Destination, public std::enable_shared_from_this<Fol
     const Bytes offset = file.reserve(kSample);
     std::vector<char> chunk(kChunkBytes, 1);
     try {
-      outward.worker.submit(timed(kSample, [&] {
-        for (Bytes done = 0; done < kSample; done += kChunkBytes) {
-          chunk[0] = static_cast<char>(add_to_checksum(0, chunk));
-          file.write(offset + done, chunk);
-        }
-      })).get();
+      outward.worker
+          .submit(timed(kSample,
+                        [&] {
+                          for (Bytes done = 0; done < kSample; done += kChunkBytes) {
+                            chunk[0] = static_cast<char>(add_to_checksum(0, chunk));
+                            file.write(offset + done, chunk);
+                          }
+                        }))
+          .get();
     } catch (const std::system_error&) {
       note_speed(engine::kUsualDiskBytesPerSecond, 1);
     }
@@ -87,7 +90,8 @@ class Folder final : public Destination, public std::enable_shared_from_this<Fol
     return [this, bytes, job = std::move(job)] {
       const auto start = std::chrono::steady_clock::now();
       job();
-      note_speed(bytes, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      note_speed(bytes,
+                 std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     };
   }
 
@@ -126,7 +130,8 @@ class FileCopy final : public Copy {
   }
 
   void begin_store(const Buffer& buffer) {
-    begin(folder_->outward, buffer, [this, data = buffer.data] { write(static_cast<char*>(data)); });
+    begin(folder_->outward, buffer,
+          [this, data = buffer.data] { write(static_cast<char*>(data)); });
   }
 
   void begin_fetch(const Buffer& buffer) override {
@@ -219,7 +224,8 @@ class FileCopy final : public Copy {
     }
     // Not a c10::Error, whose backtrace may need the GIL.
     throw std::runtime_error(
-        "torch_dtr cannot bring back a tensor that it offloaded to " + folder_->describe() + ": " + fault +
+        "torch_dtr cannot bring back a tensor that it offloaded to " + folder_->describe() + ": " +
+        fault +
         ". Check that disk. An activation is recomputed if you run the step again; for weights or "
         "optimizer state, start again from a saved copy.");
   }

@@ -10,10 +10,10 @@
 
 #include "device/streams.h"
 #include "device/system_memory.h"
+#include "engine/link.h"
 #include "transfer/destinations.h"
 #include "transfer/free_ranges.h"
 #include "transfer/side_stream.h"
-#include "engine/link.h"
 
 namespace dtr::transfer {
 namespace {

@@ -30,7 +30,9 @@ int open_nameless(const std::filesystem::path& folder) {
   return descriptor;
 }
 
-engine::Bytes whole_pages(engine::Bytes bytes) { return engine::round_up(bytes, sysconf(_SC_PAGESIZE)); }
+engine::Bytes whole_pages(engine::Bytes bytes) {
+  return engine::round_up(bytes, sysconf(_SC_PAGESIZE));
+}
 
 }  // namespace
 
@@ -78,7 +80,8 @@ void SpillFile::read(Bytes offset, std::span<char> bytes) const {
 }
 
 void* SpillFile::map(Bytes offset, Bytes bytes) const {
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, offset);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                     descriptor_, offset);
   if (start == MAP_FAILED) fail(errno, "mapping it failed");
   return start;
 }

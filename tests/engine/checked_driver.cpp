@@ -11,6 +11,7 @@ struct Buffer final : Payload {
   explicit Buffer(std::uint64_t first) : expected(first), contents(first) {}
   std::uint64_t expected;
   std::optional<std::uint64_t> contents;
+  std::optional<std::uint64_t> copy;
 };
 
 struct Kernel final : Payload {
@@ -40,9 +41,9 @@ CheckedDriver::CheckedDriver(std::string_view policy, Bytes limit)
   engine_.set_limit(limit);
 }
 
-Value* CheckedDriver::constant(Bytes bytes) {
+Value* CheckedDriver::constant(Bytes bytes, Placement placement) {
   allocate(bytes);
-  return &engine_.add_constant(bytes, std::make_unique<Buffer>(++calls_));
+  return &engine_.add_constant(bytes, std::make_unique<Buffer>(++calls_), placement);
 }
 
 CheckedDriver::Values CheckedDriver::call(const Values& inputs, const std::vector<Output>& outputs,
@@ -69,7 +70,10 @@ CheckedDriver::Values CheckedDriver::finish(const Values& inputs,
   for (const Value* input : inputs) state = mix(state, checked_contents(*input));
   std::vector<NewValue> results;
   for (const Output& output : outputs) {
-    if (output.overwrites >= 0) buffer_of(*inputs[output.overwrites]).contents.reset();
+    if (output.overwrites >= 0) {
+      engine_.await_store(*inputs[output.overwrites]);
+      buffer_of(*inputs[output.overwrites]).contents.reset();
+    }
     results.push_back(
         {output.bytes, output.overwrites, std::make_unique<Buffer>(mix(state, results.size()))});
   }
@@ -83,9 +87,41 @@ CheckedDriver::Values CheckedDriver::finish(const Values& inputs,
 void CheckedDriver::hand_over(Value& value) {
   engine_.restore(value);
   checked_contents(value);
+  engine_.await_store(value);
   buffer_of(value).contents.reset();
   engine_.hand_over(value);
 }
+
+void CheckedDriver::write(Value& constant) {
+  const Values inputs{&constant};
+  engine_.begin_call(inputs, 0);
+  engine_.begin_overwrite(constant);
+  buffer_of(constant).contents = buffer_of(constant).expected = mix(checked_contents(constant), 1);
+  finish(inputs, {});
+}
+
+bool CheckedDriver::begin_store(Value& value) {
+  require(!buffer_of(value).copy, "a value is stored once");
+  return !store_fails();
+}
+
+// As late as a real transfer could read them.
+bool CheckedDriver::end_store(Value& value) {
+  const std::uint64_t contents = checked_contents(value);
+  if (store_fails()) return false;
+  buffer_of(value).copy = contents;
+  return true;
+}
+
+void CheckedDriver::begin_fetch(Value& value) {
+  allocate(value.bytes);
+  require(!buffer_of(value).contents, "a value has one buffer");
+  buffer_of(value).contents = 0;
+}
+
+void CheckedDriver::end_fetch(Value& value) { buffer_of(value).contents = buffer_of(value).copy; }
+
+void CheckedDriver::discard_copy(Value& value) { buffer_of(value).copy.reset(); }
 
 bool CheckedDriver::replay(const Operator& op, std::span<const ReplayOutput> outputs) {
   std::uint64_t state = static_cast<const Kernel&>(*op.payload).seed;
@@ -99,7 +135,7 @@ bool CheckedDriver::replay(const Operator& op, std::span<const ReplayOutput> out
   allocate(fresh);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     Value* value = outputs[i].value;
-    if (value != nullptr && !value->resident) buffer_of(*value).contents = mix(state, i);
+    if (value != nullptr && value->needs_replay()) buffer_of(*value).contents = mix(state, i);
   }
   return true;
 }
@@ -119,10 +155,16 @@ void CheckedDriver::allocate(Bytes bytes) {
 void CheckedDriver::check_invariants(bool policy_may_keep) {
   Bytes resident = 0;
   Bytes recomputable = 0;
+  Bytes stored = 0;
   std::size_t evictable = 0;
   for (const Value* value : engine_.values()) {
     const bool made = value->producer != nullptr;
-    require(value->resident == buffer_of(*value).contents.has_value(), "residency is true");
+    const bool is_arriving = value->transfer == Value::Transfer::kFetch;
+    require((value->resident || is_arriving) == buffer_of(*value).contents.has_value(),
+            "residency is true");
+    require(made || !value->needs_replay(), "no constant is lost");
+    if (value->stored) stored += value->bytes;
+    if (is_arriving) resident += value->bytes;
     require(value->live || value->locks > 0 || !value->consumers.empty(), "no garbage is left");
     require(value->pending == 0, "no replay is left");
     const auto demand = std::ranges::count_if(value->consumers, [](const Value::Use& use) {
@@ -132,15 +174,17 @@ void CheckedDriver::check_invariants(bool policy_may_keep) {
     });
     require(value->demand == demand, "demand counts the readers with a wanted output");
     const bool needed = value->live || demand > 0;
-    require(value->wanted == (needed && !value->resident), "what is needed and missing is wanted");
+    require(value->wanted == (needed && value->needs_replay()),
+            "what is needed and missing is wanted");
     if (made && value->live) recomputable += value->bytes;
     if (!value->resident) continue;
     resident += value->bytes;
     if (!made || value->locks > 0) continue;
-    require(needed || policy_may_keep, "a dead value that nothing needs is freed");
+    require(needed || policy_may_keep || value->stored, "a dead value that nothing needs is freed");
     if (!value->pinned && value->bytes > 0) ++evictable;
   }
   require(resident == engine_.resident_bytes(), "resident bytes add up");
+  require(stored == engine_.stored_bytes(), "stored bytes add up");
   require(recomputable == engine_.recomputable_bytes(), "recomputable bytes add up");
   require(evictable == engine_.evictable().size(), "the evictable values are listed");
 }

@@ -26,7 +26,7 @@ class CheckedDriver final : Backend {
 
   Engine& engine() { return engine_; }
 
-  Value* constant(Bytes bytes);
+  Value* constant(Bytes bytes, Placement placement = Placement::kFixed);
   // These throw NoRoom if the limit cannot be met.
   Values call(const Values& inputs, const std::vector<Output>& outputs, Nanos cost = 1);
   Value* compute(const Values& inputs, Bytes bytes = 1, Nanos cost = 1);
@@ -34,6 +34,8 @@ class CheckedDriver final : Backend {
   // Finishes a call that Engine::begin_call has begun.
   Values finish(const Values& inputs, const std::vector<Output>& outputs, Nanos cost = 1);
   void hand_over(Value& value);
+  // Changes an offloadable constant that no operator reads.
+  void write(Value& constant);
 
   // Checks the engine's counts and flags against the graph, and that no buffer is idle.
   void check_invariants(bool policy_may_keep);
@@ -43,6 +45,8 @@ class CheckedDriver final : Backend {
   std::function<void()> during_replay;
   // Live values for which this is false are refused as victims.
   std::function<bool(const Value&)> allows_eviction;
+  // Asked at the beginning and the end of each store.
+  std::function<bool()> store_fails = [] { return false; };
 
  private:
   Bytes bytes_in_use() override { return engine_.resident_bytes(); }
@@ -50,6 +54,11 @@ class CheckedDriver final : Backend {
   bool may_evict(const Value& value) override { return !allows_eviction || allows_eviction(value); }
   void surrender(Value& value) override { hand_over(value); }
   void free(Value& value) override;
+  bool begin_store(Value& value) override;
+  bool end_store(Value& value) override;
+  void begin_fetch(Value& value) override;
+  void end_fetch(Value& value) override;
+  void discard_copy(Value& value) override;
   void allocate(Bytes bytes);
 
   Engine engine_;

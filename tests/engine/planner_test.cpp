@@ -160,7 +160,8 @@ TEST_CASE("a plan stands while nothing real changes") {
       planner::Step step = base;
       for (planner::Index i = 0; i < step.size(); ++i) change(step.moments[i].cost, round, i);
       planner::KnownSteps::Outcome outcome{kLimit, 1'000'000'000'000, /*evicted=*/true};
-      if (auto* known = steps.predict(step.moments[0].signature, step.first_untracked, kLimit, {})) {
+      if (auto* known =
+              steps.predict(step.moments[0].signature, step.first_untracked, kLimit, {})) {
         if (steps.should_plan(*known)) {
           steps.plan(*known);
           ++plans;

@@ -22,10 +22,16 @@ class RandomProgram {
 
   Engine& engine() { return driver_.engine(); }
 
+  void offload_over(const Link& link) {
+    link_ = link;
+    driver_.store_fails = [this] { return unruly_ && faults_() % 20 == 0; };
+  }
+
   // An unruly step has faults, and changes its policy and limit.
   void run_step(unsigned seed, int length, bool unruly) {
     generator_.seed(seed);
     unruly_ = unruly;
+    engine().set_link(link_);
     engine().note_step();
     for (int i = 0; i < length; ++i) {
       replays_ = 0;
@@ -100,7 +106,8 @@ class RandomProgram {
     } else if (choice < 34) {
       if (!value->external) engine().evict(*value);
     } else if (choice < 36) {
-      live_.push_back(driver_.constant(2));
+      live_.push_back(link_.is_open() ? driver_.constant(9, Placement::kResident)
+                                      : driver_.constant(2));
     } else if (choice < 39 && unruly_) {
       overlap(value);
     } else if (choice < 40 && unruly_) {
@@ -108,6 +115,8 @@ class RandomProgram {
       engine().set_policy(find_policy(policy_).make());
     } else if (choice < 41 && unruly_) {
       engine().set_limit(static_cast<Bytes>(60 + draw(200)));
+    } else if (choice < 60 && value->offloadable && value->consumers.empty()) {
+      driver_.write(*value);
     } else {
       call(true);
     }
@@ -118,6 +127,7 @@ class RandomProgram {
   CheckedDriver::Values live_;
   std::mt19937 generator_;
   std::mt19937 faults_;
+  Link link_;
   bool unruly_ = false;
   int replays_ = 0;
 };
@@ -127,6 +137,8 @@ void check_empty_after_release(RandomProgram& program) {
   CHECK(program.engine().values().empty());
   CHECK(program.engine().operator_count() == 0);
   CHECK(program.engine().resident_bytes() == 0);
+  CHECK(program.engine().stored_bytes() == 0);
+  CHECK(program.engine().offloadable_bytes() == 0);
 }
 
 }  // namespace
@@ -159,6 +171,24 @@ TEST_CASE("random steps that repeat, are cut short or fail are safe under a plan
     check_empty_after_release(program);
     CHECK(program.engine().counters().recomputed_ops > 0);
   }
+}
+
+TEST_CASE("random programs that offload keep their contents and the limit, and leak nothing") {
+  const PolicyEntry policy = GENERATE(from_range(policies().begin(), policies().end()));
+  std::int64_t fetches = 0;
+  for (unsigned seed = 0; seed < 16; ++seed) {
+    CAPTURE(policy.name, seed);
+    RandomProgram program(policy.name, 60 + 3 * seed, seed);
+    program.offload_over(
+        {.bytes_per_second = 50 << (seed % 8), .capacity = seed < 4 ? 40 : kNoLimit});
+    for (int step = 0; step < 6; ++step) {
+      program.run_step(seed, 120, step == 4);
+      program.release_all_but(seed % 3 == 0 ? 2 : 0);
+    }
+    check_empty_after_release(program);
+    fetches += program.engine().counters().fetches;
+  }
+  CHECK(fetches > 100);
 }
 
 }  // namespace dtr::engine::testing

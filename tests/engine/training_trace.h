@@ -16,6 +16,11 @@ class TraceBuilder {
     if (bytes > 0) event.results.push_back({++last_id_, bytes, overwrites});
     return last_id_;
   }
+  ValueId offloadable(Bytes bytes) {
+    add(Event::Kind::kConstant, ++last_id_, bytes);
+    trace.back().placement = Placement::kResident;
+    return last_id_;
+  }
   void add(Event::Kind kind, ValueId value = 0, Bytes bytes = 0) {
     trace.push_back({.kind = kind, .value = value, .bytes = bytes});
   }

@@ -1,13 +1,17 @@
 """One rank of test_distributed.py's jobs. It writes what it saw to FOLDER/MODE.RANK.json."""
 
+import contextlib
 import gc
 import os
 
+import offloading
 import torch
 import torch.distributed as dist
 from limited_training import fingerprint, model_state, plain_growth, run_limited, run_plain
 from ranks import counting_collectives, run_rank, settled_bytes
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import torch_dtr as dtr
 from examples.data_parallel import WIDTH, make_model, train
@@ -88,6 +92,43 @@ def compare_collectives():
     return {"plain": plain, "limited": limited, "recomputed_ops": run.stats.recomputed_ops}
 
 
+def offload_results_of_collectives(folder):
+    def program():
+        reduced = torch.full((64, 64), RANK + 1.0, requires_grad=True).sin().detach()
+        dist.all_reduce(reduced)
+        gathered = functional.all_gather_tensor(reduced * RANK, 0, dist.group.WORLD).wait()
+        results = [reduced, gathered]
+        return results, [result.cos() for result in results]
+
+    want = fingerprint([tensor for tensors in program() for tensor in tensors])
+    with evict_everything(device=CPU, offload=folder):
+        results, computed = program()
+        offloaded = [dtr.is_evicted(result) for result in results]
+        return {"same": fingerprint(results + computed) == want, "offloaded": offloaded}
+
+
+def offload_under(shard, folder):
+    def program(scope):
+        model = shard(offloading.make_model())
+        optimizer = dtr.offload(torch.optim.AdamW(dtr.offload(model).parameters()))
+        with scope as run:
+            for _ in range(3):
+                model(offloading.make_batch() + RANK).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return fingerprint(model_state(model)), run
+
+    want, _ = program(contextlib.nullcontext())
+    got, run = program(evict_everything(device=CPU, offload=folder))
+    return {"same": got == want, "offloaded_share": run.stats.offloaded_bytes / offloading.WEIGHTS}
+
+
+def shard_each_layer(model):
+    for module in (*model, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    return model
+
+
 def report(mode, folder):
     if mode == "unedited":
         return run_plain(data_parallel(fsdp=False))
@@ -96,6 +137,9 @@ def report(mode, folder):
         "fsdp": compare_training(data_parallel(fsdp=True), folder / "fsdp.{rank}.log"),
         "collectives": compare_collectives(),
         "held": held_beyond_plain_fsdp(),
+        "offloaded results": offload_results_of_collectives(folder),
+        "offloading ddp": offload_under(torch.nn.parallel.DistributedDataParallel, folder),
+        "offloading fsdp": offload_under(shard_each_layer, folder),
     }
 
 

@@ -62,7 +62,8 @@ def test_a_saved_file_is_as_if_all_had_been_on_the_device(destination):
         assert allocated() == before
     places = set()
     loaded = torch.load(
-        io.BytesIO(file.getvalue()), map_location=lambda storage, place: places.add(place) or storage
+        io.BytesIO(file.getvalue()),
+        map_location=lambda storage, place: places.add(place) or storage,
     )
     assert places == {str(DEVICE), "cpu"}  # AdamW counts its steps on the host.
     assert_same_bits(loaded, on_host(contents(*plain)))

@@ -49,6 +49,19 @@ def test_fsdp_weights_are_not_copied(reports):
         assert report["held"] == [5, 0]  # Only what passes between the six layers.
 
 
+def test_results_of_collectives_are_offloaded(reports):
+    for report in reports:
+        assert report["offloaded results"] == {"same": True, "offloaded": [True, True]}
+
+
+@pytest.mark.parametrize(("job", "least_share"), [("ddp", 9), ("fsdp", 3)])
+def test_ranks_offload_into_one_folder(reports, job, least_share):
+    """Three steps write the moments, and under DDP the weights too."""
+    for report in reports:
+        assert report[f"offloading {job}"]["same"]
+        assert report[f"offloading {job}"]["offloaded_share"] >= least_share
+
+
 def test_unedited_script(reports, folder):
     limit = reports[0]["ddp"]["limit"]
     options = [f"--budget={limit}", "--device=cpu", f"--log={folder / 'unedited.log'}"]

@@ -59,7 +59,7 @@ def test_a_refusal_names_the_full_disk_or_the_limit(tmp_path):
     want, limit = make_model()(make_batch()).detach(), limit_of(0.5)
     model = dtr.offload(make_model())
     with (
-        pytest.raises(dtr.BudgetExceeded, match="offload_limit of 128.00 KiB has been reached"),
+        pytest.raises(dtr.BudgetExceeded, match=r"offload_limit of 128\.00 KiB has been reached"),
         budget(limit, offload=tmp_path, offload_limit=2 * MATRIX) as run,
     ):
         model(make_batch())

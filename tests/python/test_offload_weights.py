@@ -130,10 +130,9 @@ def test_frozen_weights_are_written_once(policy, tmp_path):
 
     want, limit = steps(make_model()), limit_of(0.5)
     model = dtr.offload(make_model().requires_grad_(False))
-    with budget(limit, offload=tmp_path, policy=policy, min_bytes=1 << 40) as run, dtr.paused():
-        with torch.no_grad():
-            for _ in range(4):
-                model(make_batch())
+    with budget(limit, offload=tmp_path, policy=policy) as run, dtr.paused():
+        for _ in range(4):
+            model(make_batch())
     assert WEIGHTS / 2 < run.stats.offloaded_bytes <= WEIGHTS
     with budget(limit, offload=tmp_path, policy=policy) as run:
         got = steps(model)

@@ -37,6 +37,27 @@ struct Logs {
   std::string page = folder.path("page.html");
 };
 
+TEST_CASE_METHOD(Logs, "offloading is simulated for any log, and by default as it was recorded") {
+  const auto simulated = [&](std::vector<std::string> arguments) {
+    arguments.insert(arguments.begin(), {"simulate", "--json", "--max-slowdown=1000"});
+    return json::parse(dtr(arguments).out);
+  };
+  CHECK(!simulated({paper}).contains("offloaded_bytes"));
+  CHECK(simulated({paper, "--offload=host"}).at("bandwidth") == 25'000'000'000);
+  CHECK(simulated({ours, "--offload=disk", "--bandwidth=3GB/s"}).at("bandwidth") == 3'000'000'000);
+
+  const std::string offloading = fixture("version1_with_offloading.log");
+  const json recorded = simulated({offloading, "--budget=20KiB"});
+  CHECK(recorded.at("status") == "ok");
+  CHECK(recorded.at("offloaded_bytes") > 0);
+  CHECK(recorded.at("transfer_wait") > 0);
+  for (const char* option : {"--offload=none", "--offload-limit=1KiB"}) {
+    CHECK(simulated({offloading, "--budget=20KiB", option}).at("status") == "out_of_memory");
+  }
+  CHECK_THAT(dtr({"simulate", paper, "--bandwidth=0"}).err, Contains("invalid bandwidth"));
+  CHECK_THAT(dtr({"simulate", paper, "--offload-limit=1g"}).err, Contains("need --offload"));
+}
+
 TEST_CASE_METHOD(Logs, "simulate prints one object for each status") {
   const auto check = [&](std::vector<std::string> arguments, int status, const json& expected) {
     arguments.insert(arguments.begin(), {"simulate", paper, "--json"});

@@ -33,7 +33,7 @@ def offload(module_or_optimizer: _Owner) -> _Owner:
     owner: Any = module_or_optimizer
     if not isinstance(owner, nn.Module | Optimizer):
         raise TypeError(
-            f"offload takes a torch.nn.Module or a torch.optim.Optimizer, not {type(owner).__name__}"
+            f"offload takes a torch.nn.Module or an Optimizer, not {type(owner).__name__}"
         )
     # Those of accelerate and Lightning wrap the one that runs.
     while isinstance(owner, Optimizer) and isinstance(getattr(owner, "optimizer", None), Optimizer):

@@ -36,6 +36,8 @@ def prepare(optimizer: Optimizer, offloads_state: bool) -> None:
             names = getattr(inspect.unwrap(vars(kind).get("step", len)), "__globals__", {})
             if callable(update := names.get(kind.__name__.lower())):
                 names[kind.__name__.lower()] = _in_pieces(update)
+
+
 def _in_pieces(update: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(update)
     def update_in_pieces(*args: Any, **kwargs: Any) -> None:

@@ -116,13 +116,14 @@ FetchingStep::FetchingStep(const Step& original, const Link& link, const Offload
       const auto output = static_cast<Index>(step.outputs.size());
       step.outputs.push_back(constant->item);
       loads.push_back(static_cast<Index>(moments.size()));
-      moments.push_back({.cost = static_cast<Nanos>(choice.price * static_cast<double>(link.time(bytes))),
-                         .fixed = step.moments[index].fixed,
-                         .fixed_peak = step.moments[index].fixed,
-                         .allocates = bytes,
-                         .is_fetched = true,
-                         .first_output = output,
-                         .end_output = output + 1});
+      moments.push_back(
+          {.cost = static_cast<Nanos>(choice.price * static_cast<double>(link.time(bytes))),
+           .fixed = step.moments[index].fixed,
+           .fixed_peak = step.moments[index].fixed,
+           .allocates = bytes,
+           .is_fetched = true,
+           .first_output = output,
+           .end_output = output + 1});
     }
     new_moments.push_back(static_cast<Index>(moments.size()));
     moments.push_back(step.moments[index]);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "engine/contract.h"
 #include <utility>
+#include "engine/contract.h"
 
 namespace dtr::engine::planner {
 

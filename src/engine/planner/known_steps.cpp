@@ -132,11 +132,13 @@ void KnownSteps::review_plan(KnownStep& known, const Step& step, const Outcome& 
     known.credit += cost / kFullPlanParts;
   } else if (!known.effort) {
     const Nanos parts = known.link.is_open() ? kFirstOffloadingPlanParts : kFirstPlanParts;
-    known.credit += known.plan ? std::max(overrun, cost / kFreshPlanParts) : cost / parts;
+    known.credit +=
+        known.has_useful_plan() ? std::max(overrun, cost / kFreshPlanParts) : cost / parts;
   }
 }
 
-KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes limit, const Link& link) {
+KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes limit,
+                               const Link& link) {
   KnownStep* best = nullptr;
   int best_rank = 0;
   for (KnownStep& known : steps_) {
@@ -165,8 +167,8 @@ KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes l
 
 bool KnownSteps::should_plan(const KnownStep& known) const {
   if (known.effort == Effort::kFull || known.online_cost == 0) return false;
-  return !thrifty_ ||
-         (known.sightings > 1 && known.credit >= planning_time(known.step, known.link, next_effort(known)));
+  return !thrifty_ || (known.sightings > 1 &&
+                       known.credit >= planning_time(known.step, known.link, next_effort(known)));
 }
 
 void KnownSteps::plan(KnownStep& known) const {
@@ -177,7 +179,6 @@ void KnownSteps::plan(KnownStep& known) const {
   if (known.plan) known.plan->cost = price(*known.plan, known.step);
   const bool old_is_better = fresh && known.plan && known.plan->cost < fresh->cost;
   if (!old_is_better || known.has_overrun) known.plan = std::move(fresh);
-  if (known.plan && known.plan->cost >= known.online_cost) known.plan.reset();
 }
 
 KnownStep& KnownSteps::add(const Step& step) {

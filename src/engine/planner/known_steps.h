@@ -24,6 +24,9 @@ struct KnownStep {
   bool has_overrun = false;  // A plan has cost more than it said, and was made again for that.
   int drifting_steps = 0;    // In a row, whose costs differ from those that the plan was made for.
   int patience = 2;          // How many of those it takes to plan again.
+
+  // Running without it may show that it is, as the first steps' costs are only estimates.
+  bool has_useful_plan() const { return plan && plan->cost < online_cost; }
 };
 
 class KnownSteps {

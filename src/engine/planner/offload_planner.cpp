@@ -7,9 +7,10 @@
 namespace dtr::engine::planner {
 namespace {
 
-constexpr Nanos kUsualAttempts = 10;
+constexpr Nanos kUsualAttempts = 12;
 constexpr double kLowestPrice = 1.0 / 64;
-constexpr double kHighestPrice = 64;
+constexpr int kBisections = 3;
+constexpr Nanos kHiddenWaitParts = 16;
 // Even a hidden transfer takes a little from the step: it needs the memory's bandwidth, or a core.
 constexpr Nanos kTollParts = 32;
 
@@ -61,17 +62,24 @@ class OffloadSearch {
     return consider(attempt);
   }
 
-  // Lower prices pay until the step begins to wait.
+  // Lower prices pay until the step begins to wait, so the best lies near that edge.
   void find_price() {
-    const Nanos first_wait = plan_ ? plan_->wait : kForever;
-    last_wait_ = 0;
-    for (double price = 0.5; price >= kLowestPrice; price /= 2) {
-      if (!consider_price(price) && last_wait_ > cost_ / 4) break;
+    const auto is_hidden = [&] { return last_wait_ <= cost_ / kHiddenWaitParts; };
+    if (!is_hidden()) {
+      for (const double price : {0.25, 4.0, 32.0}) consider_price(price);
+      return;
     }
-    if (best_.choice.price == 1 && first_wait > 0) {
-      for (double price = 4; price <= kHighestPrice; price *= 4) consider_price(price);
+    double hidden = 1;
+    for (; hidden > kLowestPrice; hidden /= 2) {
+      consider_price(hidden / 2);
+      if (!is_hidden()) break;
     }
-    if (!consider_price(best_.choice.price * 0.7)) consider_price(best_.choice.price * 1.4);
+    double waiting = hidden / 2;
+    for (int round = 0; round < kBisections && hidden > kLowestPrice; ++round) {
+      const double middle = (hidden + waiting) / 2;
+      consider_price(middle);
+      (is_hidden() ? hidden : waiting) = middle;
+    }
   }
 
   // Returns whether it is the best so far.

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include <utility>
 #include "engine/contract.h"
 #include "engine/planner/search.h"
-#include <utility>
 
 namespace dtr::engine::planner {
 namespace {

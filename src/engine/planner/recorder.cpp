@@ -196,7 +196,8 @@ void Recorder::take_out(const Event& event) {
     }
     return;
   }
-  const auto offloadable = std::ranges::lower_bound(step_.offloadables, index, {}, &Offloadable::item);
+  const auto offloadable =
+      std::ranges::lower_bound(step_.offloadables, index, {}, &Offloadable::item);
   if (offloadable != step_.offloadables.end() && offloadable->item == index) {
     offloadable->is_taken_out = true;
   }

@@ -22,7 +22,8 @@ struct Moment {
   Bytes fixed_peak = 0;  // The most of that since the previous moment.
   Bytes allocates = 0;
   Bytes replay_scratch = 0;
-  // Its results come back by a fetch, so that its replays read nothing; see Note [Plans that offload].
+  // Its results come back by a fetch, so that its replays read nothing; see Note [Plans that
+  // offload].
   bool is_fetched = false;
   // Its ranges in Step::inputs and Step::outputs.
   Index first_input = 0;

@@ -31,7 +31,8 @@ class Timing {
     for (const Store& store : stores_) is_stored[store.item] = true;
     for (const Offloadable& constant : step_.offloadables) is_stored[constant.item] = true;
     Bytes bytes = 0;
-    for (std::size_t i = 0; i < is_stored.size(); ++i) bytes += is_stored[i] ? step_.items[i].bytes : 0;
+    for (std::size_t i = 0; i < is_stored.size(); ++i)
+      bytes += is_stored[i] ? step_.items[i].bytes : 0;
     return bytes <= link_.capacity;
   }
 
@@ -50,9 +51,11 @@ class Timing {
       if (position.is_replay()) plan.cost += duration(action);
     }
     for (const Store& store : stores_) {
-      if (store.after + 1 < size()) plan.transfers.push_back({new_actions[store.after + 1], store.item, false});
+      if (store.after + 1 < size())
+        plan.transfers.push_back({new_actions[store.after + 1], store.item, false});
     }
-    for (const Fetch& fetch : fetches_) plan.transfers.push_back({new_actions[fetch.begin], fetch.item, true});
+    for (const Fetch& fetch : fetches_)
+      plan.transfers.push_back({new_actions[fetch.begin], fetch.item, true});
     std::ranges::stable_sort(plan.transfers, {}, &Plan::Transfer::action);
     for (const Offloadable& constant : std::views::reverse(step_.offloadables)) {
       if (constant.is_older) plan.leaving.push_back(constant.item);
@@ -104,11 +107,13 @@ class Timing {
 
   void find_transfers() {
     is_older_.resize(step_.items.size());
-    for (const Offloadable& constant : step_.offloadables) is_older_[constant.item] = constant.is_older;
+    for (const Offloadable& constant : step_.offloadables)
+      is_older_[constant.item] = constant.is_older;
     std::vector<Index> changed_by(step_.items.size(), kNone);  // Since it was last stored.
     std::vector<Index> dropped_at(step_.items.size(), kNone);
     const auto store_if_changed = [&](Index item) {
-      if (changed_by[item] != kNone) stores_.push_back({item, std::exchange(changed_by[item], kNone)});
+      if (changed_by[item] != kNone)
+        stores_.push_back({item, std::exchange(changed_by[item], kNone)});
     };
     auto write = step_.writes.begin();
     for (Index action = 0; action < size(); ++action) {
@@ -135,14 +140,16 @@ class Timing {
 
   void begin_fetches_early() {
     std::vector<Nanos> starts{0};
-    for (Index action = 0; action < size(); ++action) starts.push_back(starts.back() + duration(action));
+    for (Index action = 0; action < size(); ++action)
+      starts.push_back(starts.back() + duration(action));
     // The latest action before which each can begin, if those after it are to be in time too.
     std::vector<Index> latest(fetches_.size());
     Nanos deadline = kForever;
     for (std::size_t i = fetches_.size(); i-- > 0;) {
       const Nanos time = link_.time(bytes_of(fetches_[i].item));
       deadline = std::min(deadline, starts[fetches_[i].needed]) - time - time / kSlackParts;
-      latest[i] = static_cast<Index>(std::ranges::upper_bound(starts, deadline) - starts.begin()) - 1;
+      latest[i] =
+          static_cast<Index>(std::ranges::upper_bound(starts, deadline) - starts.begin()) - 1;
     }
     Index previous = 0;  // The link serves them in order, so none may get ahead of another.
     for (std::size_t i = 0; i < fetches_.size(); ++i) {
@@ -169,7 +176,8 @@ class Timing {
     auto begun = fetches_.begin();
     auto needed = fetches_.begin();
     for (Index action = 0; action < size(); ++action) {
-      for (; !leaving.empty() && (leaving.top().first <= now || leaving_bytes > limit_ - peaks_[action]);
+      for (; !leaving.empty() &&
+             (leaving.top().first <= now || leaving_bytes > limit_ - peaks_[action]);
            leaving.pop()) {
         now = std::max(now, leaving.top().first);
         leaving_bytes -= leaving.top().second;

@@ -27,9 +27,9 @@ double OnlinePolicy::cost_of_dropping(const Value& value) {
 }
 
 double OnlinePolicy::weight_with(const Value& value, double cost_around) const {
-  const double offloading = engine().cost_of_offloading(value) / static_cast<double>(value.bytes);
-  if (value.stored) return square(offloading);
-  return square(std::min(reluctance(value) * cost_per_byte(value, cost_around), offloading));
+  const double dropping = reluctance(value) * cost_per_byte(value, cost_around);
+  if (!value.stored) return square(dropping);
+  return square(engine().cost_of_offloading(value) / static_cast<double>(value.bytes));
 }
 
 double OnlinePolicy::cost_around(const Value& value) {

@@ -8,7 +8,7 @@ namespace dtr::engine {
 // Evicts the lowest added cost / (bytes * sqrt(staleness)). The added cost counts in full the
 // operators that would have to run only for this value. Those around it that are to run anyway
 // count by the share of memory that their results will take, as what does not fit runs twice.
-// Where offloading would cost less, that is the added cost.
+// For a value that is stored already, the added cost is that of its fetch.
 class OnlinePolicy : public RankedPolicy {
  public:
   OnlinePolicy() : RankedPolicy(Score::kWeightPerStaleness) {}

@@ -35,8 +35,10 @@ class Planned final : public OnlinePolicy {
       planner::KnownStep whole{.step = *step, .plan = std::move(plan)};
       auto trial = std::make_unique<Planned>(false);
       trial->run_only(whole);
-      const SimulationResult result = simulate(trace, {.limit = limit, .link = link}, std::move(trial));
-      if (result.status != SimulationResult::Status::kOk || result.lost_time() >= least_lost) return;
+      const SimulationResult result =
+          simulate(trace, {.limit = limit, .link = link}, std::move(trial));
+      if (result.status != SimulationResult::Status::kOk || result.lost_time() >= least_lost)
+        return;
       if (!beats_online(result, trace, limit, link)) return;
       least_lost = result.lost_time();
       best = std::move(whole);
@@ -103,20 +105,22 @@ class Planned final : public OnlinePolicy {
     recorder_.start({}, 0);
   }
 
-  static bool beats_online(const SimulationResult& planned, const Trace& trace, Bytes limit, const Link& link) {
+  static bool beats_online(const SimulationResult& planned, const Trace& trace, Bytes limit,
+                           const Link& link) {
     const double slowdown = 1 + static_cast<double>(planned.lost_time()) /
                                     static_cast<double>(std::max<Nanos>(planned.base_cost, 1));
-    return simulate(trace, {.limit = limit, .policy = "online", .max_slowdown = slowdown, .link = link}).status !=
-           SimulationResult::Status::kOk;
+    return simulate(trace,
+                    {.limit = limit, .policy = "online", .max_slowdown = slowdown, .link = link})
+               .status != SimulationResult::Status::kOk;
   }
 
   void choose_plan(std::uint64_t signature) {
     follower_.stop();
     outcome_ = {.limit = engine().limit(), .link = engine().link()};
     if (outcome_.limit == kNoLimit) return recorder_.stop();
-    planner::KnownStep* known =
-        foreseen_ ? &*foreseen_
-                  : steps_.predict(signature, engine().untracked_bytes(), outcome_.limit, outcome_.link);
+    planner::KnownStep* known = foreseen_ ? &*foreseen_
+                                          : steps_.predict(signature, engine().untracked_bytes(),
+                                                           outcome_.limit, outcome_.link);
     if (known == nullptr) return;
     if (!foreseen_ && steps_.should_plan(*known)) {
       const auto start = std::chrono::steady_clock::now();
@@ -124,7 +128,7 @@ class Planned final : public OnlinePolicy {
       engine().add_search_time(
           std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
     }
-    if (!known->plan) return;
+    if (!known->has_useful_plan()) return;
     follower_.start(engine(), known->step, *known->plan);
     outcome_.began_with_plan = true;
     outcome_.completed_plan = known->id;

@@ -1,0 +1,80 @@
+#include <catch2/catch.hpp>
+
+#include "engine/simulation.h"
+#include "training_trace.h"
+
+namespace dtr::engine::testing {
+namespace {
+
+constexpr auto kCompleted = SimulationResult::Status::kOk;
+constexpr Bytes kWeight = 10'000;
+constexpr int kLayers = 20;
+constexpr Nanos kLayerCost = 1'000'000'000;
+
+// Each step reads the weights in order and back again, and writes them if they are trained.
+Trace trace_with_weights(int steps, bool trained) {
+  TraceBuilder builder;
+  std::vector<ValueId> weights;
+  for (int i = 0; i < kLayers; ++i) weights.push_back(builder.offloadable(kWeight));
+  for (int step = 0; step < steps; ++step) {
+    builder.add(Event::Kind::kStep);
+    for (const ValueId weight : weights) builder.call({weight}, 0, kLayerCost);
+    builder.add(Event::Kind::kBackward);
+    for (int i = kLayers; i-- > 0;) {
+      builder.call({weights[i]}, 0, kLayerCost);
+      if (trained) builder.trace.back().written = {weights[i]};
+    }
+  }
+  return builder.trace;
+}
+
+}  // namespace
+
+TEST_CASE("a constant is stored again only after it has been written") {
+  const SimulationOptions options{
+      .limit = 5 * kWeight, .policy = GENERATE("online", "plan", "lru"), .link = {kWeight}};
+  const SimulationResult frozen = simulate(trace_with_weights(4, false), options);
+  REQUIRE(frozen.status == kCompleted);
+  CHECK(frozen.offloaded_bytes <= kLayers * kWeight);
+  CHECK(simulate(trace_with_weights(4, true), options).offloaded_bytes >=
+        4 * (kLayers - 5) * kWeight);
+}
+
+TEST_CASE("constants fit only as far as the link holds them") {
+  const Trace trace = trace_with_weights(2, false);
+  const auto status = [&](const Link& link) {
+    return simulate(trace, {.limit = 5 * kWeight, .link = link}).status;
+  };
+  CHECK(status({}) == SimulationResult::Status::kOutOfMemory);
+  CHECK(status({kWeight, 14 * kWeight}) == SimulationResult::Status::kOutOfMemory);
+  CHECK(status({kWeight, kLayers * kWeight}) == kCompleted);
+}
+
+TEST_CASE("a plan hides the transfers that online waits for") {
+  const Trace trace = trace_with_weights(12, true);
+  const auto wait = [&](std::string_view policy) {
+    return simulate(
+               trace,
+               {.limit = 6 * kWeight, .policy = policy, .foresight = false, .link = {2 * kWeight}})
+        .transfer_wait;
+  };
+  CHECK(wait("plan") < wait("online") / 3);
+  CHECK(wait("auto") < wait("online") / 2);
+}
+
+TEST_CASE("a plan offloads results only where that is quicker than recomputing them") {
+  const Trace trace = training_trace({{}});
+  const Bytes limit = simulate(trace, {}).peak_bytes / GENERATE(2, 3);
+  const auto run = [&](Bytes bytes_per_second) {
+    return simulate(trace, {.limit = limit, .policy = "plan", .link = {bytes_per_second}});
+  };
+  const SimulationResult recomputing = run(0);
+  REQUIRE(recomputing.status == kCompleted);
+  for (const Bytes speed : {1'000, 30'000, 300'000, 3'000'000}) {
+    CHECK(run(speed).lost_time() <= recomputing.lost_time());
+  }
+  CHECK(run(1'000).offloaded_bytes == 0);
+  CHECK(run(3'000'000).lost_time() < recomputing.lost_time() / 4);
+}
+
+}  // namespace dtr::engine::testing
