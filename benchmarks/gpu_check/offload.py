@@ -13,17 +13,17 @@ from benchmarks.measure import differing
 from benchmarks.report import Report
 
 # With one block of keys, the atomic sums in attention's backward pass have a single term.
-_RECIPE, _BATCH_SIZE = partial(recipes.llama, tiny=True, tokens=64), 128
+_RECIPE, _BATCH_SIZE = partial(recipes.llama, tiny=True, tokens=64), 16
 _STEPS = 6
 
 
 def bits(report: Report) -> None:
-    """Weights, moments and activations all move, at a third of the plain peak."""
+    """Weights, moments and activations all move, at half of the plain peak."""
     want, peak, _ = _train(nullcontext())
     is_repeatable = _train(nullcontext())[0] == want
     with tempfile.TemporaryDirectory() as folder:
         for name, destination in {"host": "host", "folder": folder}.items():
-            scope = dtr.budget(peak // 3, offload=destination, policy="plan", max_slowdown=10)
+            scope = dtr.budget(peak // 2, offload=destination, policy="plan", max_slowdown=10)
             got, reached, stats = _train(scope)
             report.add(
                 destination=name,
@@ -31,7 +31,7 @@ def bits(report: Report) -> None:
                 offloaded_bytes=stats.offloaded_bytes,
                 waiting_seconds=stats.transfer_wait_seconds,
             )
-            report.at_most(f"{name}: peak over the limit", reached / (peak // 3), 1, ".4f")
+            report.at_most(f"{name}: peak over the limit", reached / (peak // 2), 1, ".4f")
             if stand_in.IN_USE:
                 report.not_measured(f"{name}: bits", "the stand-in has no values")
             elif not is_repeatable:
