@@ -59,7 +59,7 @@ auto fields(dtr::Stats& s) {
   return std::tie(s.limit_bytes, s.peak_bytes, s.evictions, s.recomputed_ops, s.overshoots,
                   s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds,
                   s.reserved_peak_bytes, s.cache_flushes, s.planned_steps, s.offloaded_bytes,
-                  s.transfer_wait_seconds);
+                  s.transfer_wait_seconds, s.tiled_ops);
 }
 
 py::tuple pickle_stats(dtr::Stats stats) {
@@ -100,6 +100,7 @@ void bind_budgets(py::module_& module) {
       .def_readonly("planned_steps", &Stats::planned_steps)
       .def_readonly("offloaded_bytes", &Stats::offloaded_bytes)
       .def_readonly("transfer_wait_seconds", &Stats::transfer_wait_seconds)
+      .def_readonly("tiled_ops", &Stats::tiled_ops)
       .def(py::pickle(&pickle_stats, &unpickle_stats))
       .def("__repr__", [](const Stats& stats) { return c10::str(stats); });
 
@@ -167,6 +168,7 @@ void bind_tensors(py::module_& module) {
   module.def("note_exposed", &dtr::internal::note_exposed);
   module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);
+  module.def("set_tiles_everything", &dtr::internal::set_tiles_everything);
   module.def("describe_operator", &dtr::internal::describe_operator);
   module.def("history_size", &dtr::internal::history_size);
 }

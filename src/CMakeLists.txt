@@ -16,7 +16,8 @@ set_source_files_properties(${hot_sources} PROPERTIES UNITY_GROUP operators)
 set_source_files_properties(overloads/unboxed.cpp runtime/card.cpp runtime/compactor.cpp
                             runtime/placer.cpp runtime/advisor.cpp runtime/minimizer.cpp
                             runtime/log_endings.cpp runtime/offloader.cpp runtime/offloadables.cpp
-                            runtime/suspension.cpp
+                            runtime/suspension.cpp runtime/tiler.cpp replay/row_call.cpp
+                            replay/row_layout.cpp replay/row_rules.cpp replay/tile_chain.cpp
                             PROPERTIES UNITY_GROUP rest)
 set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_CUDA_INCLUDE_DIRS)

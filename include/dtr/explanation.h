@@ -24,6 +24,7 @@ struct Explanation {
     std::string module;
     std::int64_t operators = 0;
     double seconds = 0;
+    std::int64_t tiled_operators = 0;  // That ran by rows, in first runs too.
   };
 
   std::string device;

@@ -29,6 +29,7 @@ struct Stats {
   std::int64_t offloaded_bytes = 0;  // Sent to the host or a folder.
   // That the step waited for transfers. For the host's memory it is worked out from the bandwidth.
   double transfer_wait_seconds = 0;
+  std::int64_t tiled_ops = 0;  // Operators that ran a few rows at a time.
 };
 
 // Prints a short table.

@@ -29,8 +29,8 @@ class Explanation:
             "by_reason": _sum_by("reason", holdings),
             "holdings": holdings,
             "recomputed": [
-                {**_split(label), "operators": operators, "seconds": seconds}
-                for label, operators, seconds in native.recomputed()
+                {**_split(label), "operators": operators, "seconds": seconds, "tiled_operators": tiled}
+                for label, operators, seconds, tiled in native.recomputed()
             ],
         }
 

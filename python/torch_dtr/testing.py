@@ -19,6 +19,17 @@ def evict_everything(**options: Any) -> Iterator[Run]:
             _C.set_evict_after_every_call(False)
 
 
+@contextlib.contextmanager
+def tile_everything(**options: Any) -> Iterator[Run]:
+    """A budget under which every operator that can run by rows does, however small. Slow."""
+    with budget(None, **{"min_bytes": 0, **options}) as run:
+        _C.set_tiles_everything(True)
+        try:
+            yield run
+        finally:
+            _C.set_tiles_everything(False)
+
+
 def evict_all() -> int:
     """Evicts all that can be evicted now, and returns how many storages that was."""
     return _C.evict_all()

@@ -125,6 +125,11 @@ void flush_logs() {
 
 void set_evict_after_every_call(bool on) { overloads::set_evict_after_every_call(on); }
 
+void set_tiles_everything(bool on) {
+  const Lock lock;
+  for (Runtime* runtime : Runtime::all()) runtime->ledger().set_tiles_everything(on);
+}
+
 std::string describe_operator(const std::string& name) { return hooks::describe_operator(name); }
 
 std::int64_t history_size() {

@@ -39,7 +39,7 @@ void CheckpointStorage::remove_tensor(const c10::TensorImpl& tensor) {
 }
 
 bool CheckpointStorage::may_be_held_by_program() const {
-  if (!listed_) return true;
+  if (!listed_ || gradient_depth > 0) return true;
   const std::scoped_lock lock(listed_->mutex);
   return std::ranges::any_of(
       listed_->tensors, [](const c10::TensorImpl* tensor) { return is_held_by_python(*tensor); });

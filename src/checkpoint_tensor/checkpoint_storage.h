@@ -76,6 +76,9 @@ class CheckpointStorage final : public c10::StorageImpl {
   bool exposed = false;
   bool kept_by_user = false;  // Through dtr::pin.
   bool is_taken = false;      // By an operator or a graph that goes on using it.
+  // See Note [Gradients by rows]. 0 unless it is a gradient, and else 1 more than its inputs have.
+  std::uint8_t gradient_depth = 0;
+  bool resists_accumulation = false;
   // Its place among the inputs of the call being prepared, if that place holds its value.
   std::size_t input_hint = 0;
 

@@ -17,6 +17,12 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
                        allow_metadata_change);
   impl->version_counter_ = std::move(version);
   impl->storage_ = std::move(storage);
+  // Autograd adds to a dense gradient in place, after a look at its storage that would expose it.
+  // Nothing else needs to be told that a contiguous tensor is dense.
+  const auto* ours = CheckpointStorage::from(impl->storage_.unsafeGetStorageImpl());
+  if (ours != nullptr && ours->resists_accumulation && impl->is_contiguous()) {
+    impl->is_non_overlapping_and_dense_ = false;
+  }
   return impl;
 }
 

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "engine/graph.h"
+#include "engine/tiled_run.h"
 
 namespace dtr::engine {
 
@@ -28,6 +29,10 @@ class Backend {
   // Note [Replays in flight]. Returns false, to be called again, if that has spoiled the run.
   // Then, or if it throws, no output is filled. Stolen buffers are gone in every case.
   virtual bool replay(const Operator& op, std::span<const ReplayOutput> outputs) = 0;
+
+  // The same, a tile at a time, from the run's sources. No output steals; see TiledRun::donor.
+  virtual bool replay_by_tiles(const Operator& op, std::span<const ReplayOutput> outputs,
+                               const TiledRun& run) = 0;
 
   // A replay needs the old contents of a live value that is being overwritten. The driver must call
   // Engine::hand_over for it at once.

@@ -112,6 +112,7 @@ void Engine::add_operator(std::span<Value* const> inputs, std::span<Value* const
   auto* op = new (operator_arena_.allocate()) Operator;
   op->name = info.name;
   op->cost = info.cost;
+  op->rows = info.rows;
   op->id = next_id_;
   op->payload = std::move(payload);
   ++operator_count_;
@@ -132,10 +133,15 @@ void Engine::add_operator(std::span<Value* const> inputs, std::span<Value* const
     Value& value = add_value(result.bytes, std::move(result.payload));
     value.producer = op;
     recomputable_bytes_ += value.bytes;
-    set_resident(value, true);
+    if (!result.born_evicted) set_resident(value, true);
     op->outputs.push_back({&value, value.bytes, result.overwrites});
     result.value = &value;
     policy_->on_created(value);
+    if (!result.born_evicted) continue;
+    value.born_evicted = true;
+    op->has_run = false;
+    ++counters_.evictions;
+    update_wanted(value);
   }
 }
 
@@ -165,8 +171,8 @@ void Engine::release(Value& value) {
   const ValueId id = value.id;
   const bool traced = !value.external;
   mark_dead(value);
-  const bool in_use =
-      value.locks > 0 || value.pending > 0 || (value.demand > 0 && policy_->keeps_sources());
+  const bool in_use = value.locks > 0 || value.pending > 0 ||
+                      (value.demand > 0 && (has_tiled_in_this_step() || policy_->keeps_sources()));
   if (!in_use) free_dead(value);
   collect(value);
   drain_garbage();
@@ -225,7 +231,10 @@ void Engine::note_untracked(std::span<const Bytes> peaks, Bytes level) {
 
 void Engine::note_backward() { emit(Event::Kind::kBackward); }
 
-void Engine::note_step() { emit(Event::Kind::kStep); }
+void Engine::note_step() {
+  has_tiled_ = false;
+  emit(Event::Kind::kStep);
+}
 
 Value& Engine::add_value(Bytes bytes, std::unique_ptr<Payload> payload) {
   auto slot = static_cast<std::uint32_t>(values_.size());

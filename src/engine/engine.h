@@ -26,6 +26,7 @@ struct Counters {
   Nanos recompute_cost = 0;
   Nanos search_time = 0;  // Wall-clock time spent choosing victims and planning.
   std::int64_t fetches = 0;
+  std::int64_t tiled_ops = 0;  // First runs and replays.
   Bytes offloaded_bytes = 0;
   Nanos transfer_wait = 0;  // As the link models it.
 
@@ -37,6 +38,7 @@ struct NewValue {
   int overwrites = -1;  // An index into the call's inputs; see Result.
   std::unique_ptr<Payload> payload;
   Value* value = nullptr;  // Set by end_call.
+  bool born_evicted = false;
 };
 
 class Engine {
@@ -57,8 +59,20 @@ class Engine {
   // Makes the inputs resident and locks them until end_call or abandon_call. Calls of several
   // threads may be open at once. If a replay throws, nothing stays locked and no value is lost.
   void begin_call(std::span<Value* const> inputs, std::uint64_t signature);
+  // The same for a call that can run by rows, whose way it chooses. Unless that is kWhole, inputs
+  // may stay evicted. For kByTiles the sources are resident and locked too, until end_tiles.
+  void begin_call(std::span<Value* const> inputs, std::uint64_t signature, CallByRows& call);
+  // Comes right before the tiles run, and may choose a donor.
+  void begin_tiles(std::span<Value* const> inputs, std::uint64_t signature, CallByRows& call);
+  // Comes before end_call or abandon_call, and does nothing unless the call was to run by tiles.
+  void end_tiles(CallByRows& call, bool has_run);
+  // For tests: whatever can be tiled is.
+  void set_tiles_everything(bool on) { tiles_everything_ = on; }
+  bool tiles_everything() const { return tiles_everything_; }
+  bool has_tiled_in_this_step() const { return has_tiled_ || tiles_everything_; }
   // Records the call, if it has results, as reading `inputs` and then `externals`. The results
-  // are live and resident. REQUIRES: an input that is overwritten has a producer.
+  // are live, and resident unless born evicted. REQUIRES: an input that is overwritten has a
+  // producer.
   void end_call(std::span<Value* const> inputs, std::span<Value* const> externals,
                 const CallInfo& info, std::span<NewValue> results,
                 std::unique_ptr<Payload> payload);
@@ -192,10 +206,36 @@ class Engine {
   void discard_copy(Value& value);
   void stop_being_offloadable(Value& value);
 
+  // tiles.cpp
+  bool fits(Bytes bytes) const;
+  bool could_fit(Bytes bytes) const;
+  bool takes_part_of_the_room(Bytes bytes, Bytes parts) const;
+  bool is_worth_streaming(const Value& value) const;
+  Way choose_way(std::span<Value* const> inputs, std::uint64_t signature, const CallByRows& call);
+  TiledRun find_chain(std::span<Value* const> inputs, const RowInfo& rows, const Value* whole);
+  std::shared_ptr<TiledRun> plan_tiled_replay(const Operator& op);
+  void hold_chain(const TiledRun& run);
+  void release_chain(const TiledRun& run);
+  Value* find_donor(const TiledRun& run, Bytes bytes, std::span<Value* const> also_locked,
+                    bool even_if_needed) const;
+  void take_buffer_of(Value& donor, TiledRun& run);
+  bool replay_by_tiles(Operator& op, TiledRun& run);
+  void count_streamed(const TiledRun& run);
+
   // replay.cpp
   struct Replay {
     Operator* op;
-    bool locked;  // Whether its inputs are locked. Until then they are pending.
+    bool locked;                      // Whether its inputs are locked. Until then they are pending.
+    std::shared_ptr<TiledRun> tiles;  // If it runs by tiles. Their sources are then its inputs.
+
+    template <typename Visit>
+    void for_each_input(Visit visit) const {
+      if (tiles) {
+        for (Value* source : tiles->sources) visit(*source);
+      } else {
+        for (const Operator::Input& input : op->inputs) visit(*input.value);
+      }
+    }
   };
   using Agenda = std::vector<Replay>;  // The replays of one restore, with the next at the back.
   void run_policys_replays(std::span<Value* const> inputs, std::uint64_t signature);
@@ -210,6 +250,10 @@ class Engine {
   void pop_replay(Agenda& agenda);
   bool is_missed(const Value* value) const;
   bool replay(Operator& op);
+  std::vector<ReplayOutput> lock_missed_outputs(const Operator& op);
+  void count_replay(Operator& op);
+  void fill_outputs(std::span<const ReplayOutput> outputs);
+  void unlock_outputs(std::span<const ReplayOutput> outputs);
   void expose_pending();
 
   Backend& backend_;
@@ -235,6 +279,8 @@ class Engine {
   std::uint64_t changes_ = 0;          // Counts events and changes of policy.
   bool pending_exposed_ = false;       // Whether pending values are evictable too.
   std::uint64_t visits_ = 0;
+  bool tiles_everything_ = false;
+  bool has_tiled_ = false;  // In this step.
   Link link_;
   Lane outward_;
   Lane inward_;

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "engine/short_vector.h"
-#include "engine/types.h"
+#include "engine/trace.h"
 
 namespace dtr::engine {
 
@@ -47,6 +47,7 @@ struct Value {
   bool external = false;
   // It needs a replay, and is either live or needed to recompute a value that is.
   bool wanted = false;
+  bool born_evicted = false;  // See Note [Tiles].
 
   // See Note [Transfers].
   bool offloadable = false;   // A constant that may be stored and evicted.
@@ -83,7 +84,9 @@ struct Operator {
   std::uint64_t id = 0;  // Grows with the order of first runs.
   int pending_replays = 0;
   int wanted_outputs = 0;
-  int replays = 0;                  // So far.
+  int replays = 0;  // So far.
+  RowInfo rows;
+  bool has_run = true;  // If not, its cost has been counted, and its first replay adds none.
   mutable std::uint64_t visit = 0;  // See Engine::new_visit.
   std::unique_ptr<Payload> payload;
 };

@@ -4,8 +4,10 @@
 #include <span>
 #include <string_view>
 
+#include <optional>
 #include "engine/graph.h"
 #include "engine/link.h"
+#include "engine/tiled_run.h"
 #include "engine/trace.h"
 
 namespace dtr::engine {
@@ -24,6 +26,8 @@ class Policy : public Observer {
 
   // A value that it has planned to evict, or null. Engine::can_evict must hold for it.
   virtual Value* offer() { return nullptr; }
+  // How its plan runs the call that has just been prepared. Empty leaves that to the engine.
+  virtual std::optional<Way> planned_way(std::uint64_t /*signature*/) const { return {}; }
   // What recomputing a victim would add to the step, to be weighed against offloading it.
   virtual double cost_of_dropping(const Value& value);
 

@@ -95,21 +95,23 @@ bool Engine::rerun(Operator& op) {
 void Engine::push_replay(Agenda& agenda, Operator& op) {
   if (op.visit == visits_) return;
   op.visit = visits_;
-  agenda.push_back({&op, false});
+  agenda.push_back({&op, false, op.rows ? plan_tiled_replay(op) : nullptr});
   ++scheduled_replays_;
   ++op.pending_replays;
-  for (const Operator::Input& input : op.inputs) {
-    ++input.value->pending;
-    update_pool(*input.value);
-  }
+  if (agenda.back().tiles) hold_chain(*agenda.back().tiles);
+  agenda.back().for_each_input([&](Value& input) {
+    ++input.pending;
+    update_pool(input);
+  });
 }
 
 // Adds all that the replays from `first` up need, and puts the earliest on top.
 void Engine::schedule_ancestors(Agenda& agenda, std::size_t first) {
   for (std::size_t i = first; i < agenda.size(); ++i) {
-    for (const Operator::Input& input : agenda[i].op->inputs) {
-      if (input.value->needs_replay()) push_replay(agenda, *input.value->producer);
-    }
+    const Replay replay = agenda[i];  // A copy, as the agenda grows.
+    replay.for_each_input([&](Value& input) {
+      if (input.needs_replay()) push_replay(agenda, *input.producer);
+    });
   }
   std::ranges::sort(std::span(agenda).subspan(first), std::greater<>(),
                     [](const Replay& replay) { return replay.op->id; });
@@ -132,28 +134,29 @@ void Engine::advance(Agenda& agenda) {
   if (std::ranges::none_of(op.outputs, [&](auto& output) { return is_missed(output.value); })) {
     return pop_replay(agenda);
   }
+  const Replay next = agenda.back();  // A copy, as the agenda grows.
   if (!std::exchange(agenda.back().locked, true)) {
-    for (const Operator::Input& input : op.inputs) {
-      lock(*input.value);
-      --input.value->pending;
-    }
+    next.for_each_input([&](Value& input) {
+      lock(input);
+      --input.pending;
+    });
   }
-  for (const Operator::Input& input : op.inputs) {
-    if (input.value->being_overwritten) give_up_buffer(*input.value);
-  }
+  next.for_each_input([&](Value& input) {
+    if (input.being_overwritten) give_up_buffer(input);
+  });
   const std::size_t top = agenda.size();
   new_visit();
-  for (const Operator::Input& input : op.inputs) {
-    if (input.value->needs_replay()) push_replay(agenda, *input.value->producer);
-  }
+  next.for_each_input([&](Value& input) {
+    if (input.needs_replay()) push_replay(agenda, *input.producer);
+  });
   if (agenda.size() > top) return schedule_ancestors(agenda, top);
 
   std::vector<Value*> offloaded;
-  for (const Operator::Input& input : op.inputs) {
-    if (!input.value->resident) offloaded.push_back(input.value);
-  }
+  next.for_each_input([&](Value& input) {
+    if (!input.resident) offloaded.push_back(&input);
+  });
   if (!offloaded.empty()) return fetch_all(offloaded);
-  if (replay(op)) pop_replay(agenda);
+  if (next.tiles ? replay_by_tiles(op, *next.tiles) : replay(op)) pop_replay(agenda);
 }
 
 // Leaves the buffer to the kernel that is overwriting it.
@@ -165,16 +168,17 @@ void Engine::give_up_buffer(Value& value) {
 }
 
 void Engine::pop_replay(Agenda& agenda) {
-  const auto [op, locked] = agenda.back();
+  const Replay replay = std::move(agenda.back());
   agenda.pop_back();
-  for (const Operator::Input& input : op->inputs) {
-    --(locked ? input.value->locks : input.value->pending);
-    settle(*input.value);
-    update_pool(*input.value);
-  }
+  replay.for_each_input([&](Value& input) {
+    --(replay.locked ? input.locks : input.pending);
+    settle(input);
+    update_pool(input);
+  });
   if (--scheduled_replays_ == 0) pending_exposed_ = false;
-  --op->pending_replays;
-  collect(*op);
+  if (replay.tiles) release_chain(*replay.tiles);
+  --replay.op->pending_replays;
+  collect(*replay.op);
   drain_garbage();
 }
 
@@ -184,17 +188,14 @@ bool Engine::is_missed(const Value* value) const {
 }
 
 bool Engine::replay(Operator& op) {
-  std::vector<ReplayOutput> outputs(op.outputs.size());
+  std::vector<ReplayOutput> outputs = lock_missed_outputs(op);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const Operator::Output& output = op.outputs[i];
-    if (is_missed(output.value)) outputs[i].value = output.value;
-    if (output.overwrites >= 0) {
-      Value& old = *op.inputs[output.overwrites].value;
-      outputs[i].steals =
-          old.locks == 1 && old.pending == 0 && old.producer != nullptr && !policy_->keeps(old);
-      old.being_overwritten = outputs[i].steals;
-      if (outputs[i].steals) await_store(old);
-    }
+    if (op.outputs[i].overwrites < 0) continue;
+    Value& old = *op.inputs[op.outputs[i].overwrites].value;
+    outputs[i].steals =
+        old.locks == 1 && old.pending == 0 && old.producer != nullptr && !policy_->keeps(old);
+    old.being_overwritten = outputs[i].steals;
+    if (outputs[i].steals) await_store(old);
   }
   const auto forget_stolen = [&] {
     for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -203,49 +204,62 @@ bool Engine::replay(Operator& op) {
       if (old.being_overwritten) give_up_buffer(old);
     }
   };
-  // The program may release an output while the kernel runs.
-  for (const ReplayOutput& output : outputs) {
-    if (output.value != nullptr) lock(*output.value);
-  }
-  const auto unlock_outputs = [&] {
-    for (const ReplayOutput& output : outputs) {
-      if (output.value != nullptr) unlock(*output.value);
-    }
-  };
   bool filled = false;
   try {
     filled = backend_.replay(op, outputs);
   } catch (...) {
     forget_stolen();
-    unlock_outputs();
+    unlock_outputs(outputs);
     throw;
   }
+  count_replay(op);
+  if (filled) fill_outputs(outputs);
+  forget_stolen();
+  unlock_outputs(outputs);
+  return filled;
+}
 
+// The program may release an output while the kernel runs.
+std::vector<ReplayOutput> Engine::lock_missed_outputs(const Operator& op) {
+  std::vector<ReplayOutput> outputs(op.outputs.size());
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (is_missed(op.outputs[i].value)) lock(*(outputs[i].value = op.outputs[i].value));
+  }
+  return outputs;
+}
+
+void Engine::count_replay(Operator& op) {
   ++op.replays;
   ++counters_.recomputed_ops;
-  counters_.recompute_cost += op.cost;
+  if (std::exchange(op.has_run, true)) counters_.recompute_cost += op.cost;
   ++runs_;
   for (const Operator::Input& input : op.inputs) {
     input.value->last_use = now();
-    input.value->last_run = runs_;
+    // A streamed input is not locked, and a candidate is filed under this number.
+    if (!input.value->is_candidate) input.value->last_run = runs_;
   }
+}
+
+void Engine::fill_outputs(std::span<const ReplayOutput> outputs) {
   for (const ReplayOutput& output : outputs) {
     // One that has been stored meanwhile comes back by a fetch.
-    if (output.value == nullptr || !filled || (output.value->stored && !output.value->resident))
-      continue;
+    if (output.value == nullptr || (output.value->stored && !output.value->resident)) continue;
     output.value->last_use = now();
     set_resident(*output.value, true);
   }
-  forget_stolen();
-  unlock_outputs();
-  return filled;
+}
+
+void Engine::unlock_outputs(std::span<const ReplayOutput> outputs) {
+  for (const ReplayOutput& output : outputs) {
+    if (output.value != nullptr) unlock(*output.value);
+  }
 }
 
 void Engine::expose_pending() {
   if (scheduled_replays_ == 0 || std::exchange(pending_exposed_, true)) return;
   for (const Agenda& agenda : agendas_) {
     for (const Replay& replay : agenda) {
-      for (const Operator::Input& input : replay.op->inputs) update_pool(*input.value);
+      replay.for_each_input([&](Value& input) { update_pool(input); });
     }
   }
 }

@@ -53,8 +53,7 @@ bool Engine::evict_waiting_input() {
   for (const Agenda& agenda : agendas_) {
     for (const Replay& replay : agenda) {
       if (!replay.locked || &replay == &agenda.back()) continue;  // The last one is running.
-      for (const Operator::Input& input : replay.op->inputs)
-        locks.emplace_back(input.value, waiters);
+      replay.for_each_input([&](Value& input) { locks.emplace_back(&input, waiters); });
       ++waiters;
     }
   }

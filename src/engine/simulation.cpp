@@ -47,6 +47,7 @@ class Simulation final : Backend {
     result_.recompute_cost = engine_.counters().recompute_cost + thrashed_cost_;
     result_.evictions = engine_.counters().evictions;
     result_.recomputed_ops = engine_.counters().recomputed_ops;
+    result_.tiled_ops = engine_.counters().tiled_ops;
     result_.offloaded_bytes = engine_.counters().offloaded_bytes;
     result_.transfer_wait = engine_.counters().transfer_wait;
     return result_;
@@ -68,18 +69,41 @@ class Simulation final : Backend {
       }
     }
     const Bytes peak = run_kernel(call, copies, fresh);
-    if (is_too_slow(op.cost) || --replays_left_ < 0) {
-      thrashed_cost_ = op.cost;
-      stop(SimulationResult::Status::kThrashed, peak);
-    }
-    if (options_.probe == nullptr) return true;
-    options_.probe->on_run(op.name, op.cost, peak, true);
-    options_.probe->on_replay(call);
+    note_replay(op, peak);
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].steals) report(*op.inputs[op.outputs[i].overwrites].value, -1);
       if (outputs[i].value != nullptr) report(*outputs[i].value, 1);
     }
     return true;
+  }
+
+  bool replay_by_tiles(const Operator& op, std::span<const ReplayOutput> outputs,
+                       const TiledRun& run) override {
+    running_ = op.name;
+    note_replay(op, run_tiles(run, op.outputs[0].bytes));
+    for (const ReplayOutput& output : outputs) {
+      if (output.value != nullptr) report(*output.value, 1);
+    }
+    return true;
+  }
+
+  // Returns the most memory in use. A donor's bytes are in use again as the result's.
+  Bytes run_tiles(const TiledRun& run, Bytes result_bytes) {
+    if (run.donor != nullptr) report(*run.donor, -1);
+    const Bytes peak = allocate(result_bytes + run.scratch_bytes);
+    for (const TiledRun::Streamed& streamed : run.streamed) note_replay(*streamed.producer, peak);
+    return peak;
+  }
+
+  void note_replay(const Operator& op, Bytes peak) {
+    const Nanos cost = op.has_run ? op.cost : 0;
+    if (is_too_slow(cost) || --replays_left_ < 0) {
+      thrashed_cost_ = cost;
+      stop(SimulationResult::Status::kThrashed, peak);
+    }
+    if (options_.probe == nullptr || !op.has_run) return;
+    options_.probe->on_run(op.name, cost, peak, true);
+    options_.probe->on_replay(static_cast<const Recorded&>(*op.payload).call);
   }
 
   void free(Value& value) override { report(value, -1); }
@@ -141,26 +165,37 @@ class Simulation final : Backend {
   void call(const Event& event) {
     inputs_.clear();
     for (const ValueId id : event.inputs) inputs_.push_back(&live(id));
-    engine_.begin_call(inputs_, event.call.signature);
-
+    CallByRows by_rows{.rows = event.call.rows};
+    if (by_rows.rows) {
+      begin_by_rows(event, by_rows);
+    } else {
+      engine_.begin_call(inputs_, event.call.signature);
+    }
     running_ = event.call.name;
     results_.clear();
     Bytes fresh = 0;
     for (const Result& result : event.results) {
-      results_.push_back({result.bytes, result.overwrites});
+      results_.push_back({.bytes = result.bytes,
+                          .overwrites = result.overwrites,
+                          .born_evicted = by_rows.way == Way::kBornEvicted});
       if (result.overwrites < 0) fresh += result.bytes;
       if (result.overwrites >= 0) engine_.await_store(*inputs_[result.overwrites]);
     }
     for (const ValueId id : event.written) {
       if (live(id).offloadable) engine_.begin_overwrite(live(id));
     }
-    const Bytes peak = run_kernel(event.call, 0, fresh);
+    const Bytes new_bytes = by_rows.overwrites < 0 ? std::max(fresh, by_rows.rows.result_bytes) : 0;
+    const Bytes peak = by_rows.way == Way::kWhole         ? run_kernel(event.call, 0, fresh)
+                       : by_rows.way == Way::kBornEvicted ? bytes_in_use()
+                                                          : run_tiles(by_rows.run, new_bytes);
+    engine_.end_tiles(by_rows, /*has_run=*/true);
     if (engine_.counters().transfer_wait > 0 && is_too_slow(0)) {
       stop(SimulationResult::Status::kThrashed, peak);
     }
     if (options_.probe != nullptr) options_.probe->on_run(running_, event.call.cost, peak, false);
     for (const Result& result : event.results) {
-      if (result.overwrites >= 0) report(take(event.inputs[result.overwrites]), -1);
+      if (result.overwrites < 0) continue;
+      if (const Value& old = take(event.inputs[result.overwrites]); old.resident) report(old, -1);
     }
 
     engine_.end_call(inputs_, {}, event.call, results_,
@@ -168,6 +203,19 @@ class Simulation final : Backend {
     for (std::size_t i = 0; i < results_.size(); ++i) {
       add(event.results[i].id, *results_[i].value);
     }
+  }
+
+  void begin_by_rows(const Event& event, CallByRows& call) {
+    for (const Result& result : event.results)
+      call.overwrites = std::max(call.overwrites, result.overwrites);
+    if (!event.written.empty()) {
+      call.overwrites = static_cast<int>(std::ranges::find(event.inputs, event.written[0]) -
+                                         event.inputs.begin());
+    }
+    call.rows.may_be_born_evicted =
+        call.rows.may_be_born_evicted && event.results.size() == 1 && event.written.empty();
+    engine_.begin_call(inputs_, event.call.signature, call);
+    engine_.begin_tiles(inputs_, event.call.signature, call);
   }
 
   void untrack(Value& value, Event::Kind kind) {

@@ -17,6 +17,16 @@ struct Result {
   int overwrites = -1;
 };
 
+// For a call that can run a few rows at a time; see Note [Tiles]. All 0 for any other.
+struct RowInfo {
+  Bytes scratch_bytes = 0;  // For the tiles of a run that it takes part in.
+  Bytes result_bytes = 0;   // Of its first result, if that has whole rows and is not plain already.
+  Bytes whole_bytes = 0;    // What it allocates when it runs whole.
+  bool may_be_born_evicted = false;
+
+  explicit operator bool() const { return scratch_bytes > 0; }
+};
+
 // What is known of a call besides its inputs and results.
 struct CallInfo {
   // Points to storage that outlives the engine; see intern().
@@ -29,10 +39,11 @@ struct CallInfo {
   std::vector<Bytes> allocations;
   // What a replay allocates first: copies of the untracked tensors that the operator writes.
   Bytes replay_scratch = 0;
-  // For readers of a log; the engine ignores these three.
+  // For readers of a log; the engine ignores the next three.
   Bytes untracked_results = 0;
   std::vector<int> constant_positions;
   std::string_view module;  // Lasts as `name` does.
+  RowInfo rows;
 };
 
 // Where a constant is when it appears. All but the first kind are offloadable.

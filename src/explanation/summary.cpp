@@ -115,11 +115,13 @@ std::vector<Recomputation> by_module(std::vector<Recomputation> all, std::size_t
   const auto add = [](Recomputation& sum, const Recomputation& part) {
     sum.operators += part.operators;
     sum.seconds += part.seconds;
+    sum.tiled_operators += part.tiled_operators;
   };
   std::map<std::string, Recomputation> sums;
   for (const Recomputation& one : all) add(sums[name_of(one.module)], one);
   all.clear();
-  for (const auto& [module, sum] : sums) all.push_back({module, sum.operators, sum.seconds});
+  for (const auto& [module, sum] : sums)
+    all.push_back({module, sum.operators, sum.seconds, sum.tiled_operators});
   std::ranges::stable_sort(all, std::greater(), &Recomputation::seconds);
   for (; all.size() > most; all.pop_back()) {
     all[most - 1].module = kOtherModules;
@@ -161,6 +163,7 @@ std::string format(const Explanation& explanation) {
          << " ms" << std::setw(6) << one.operators << "  "
          << (one.operators == 1 ? "operator " : "operators ")
          << (one.module == kNoModule ? "" : "in ") << one.module;
+    if (one.tiled_operators > 0) text << " (" << one.tiled_operators << " ran by rows)";
   }
   return text.str();
 }

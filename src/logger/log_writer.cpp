@@ -303,6 +303,11 @@ class FileWriter final : public LogWriter {
         .add_list("CONSTANTS", call.constant_positions)
         .add_number("TIME", call.cost)
         .add_number("SIGNATURE", call.signature);
+    if (const engine::RowInfo& rows = call.rows) {
+      out_.add_list("ROWS",
+                    std::array<Bytes, 4>{rows.scratch_bytes, rows.result_bytes, rows.whole_bytes,
+                                         rows.may_be_born_evicted ? 1 : 0});
+    }
     if (!event.written.empty()) {
       out_.add_list("WRITES", event.written, [&](ValueId written) {
         return std::ranges::find(event.inputs, written) - event.inputs.begin();

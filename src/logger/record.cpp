@@ -49,7 +49,8 @@ constexpr auto kKeys = std::to_array<std::string_view>({"INSTRUCTION",
                                                         "OFFLOADABLE",
                                                         "WRITES",
                                                         "BANDWIDTH",
-                                                        "OFFLOAD_LIMIT"});
+                                                        "OFFLOAD_LIMIT",
+                                                        "ROWS"});
 static_assert(kKeys.size() == static_cast<std::size_t>(Key::kCount));
 
 std::string name_of(Key key) { return std::string(kKeys[static_cast<std::size_t>(key)]); }

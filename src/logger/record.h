@@ -65,6 +65,7 @@ enum class Key : std::uint8_t {
   kWrites,
   kBandwidth,
   kOffloadLimit,
+  kRows,
   kCount,
 };
 

@@ -171,6 +171,11 @@ Event TraceBuilder::read_call(const Record& record) {
     const auto positions = record.integers(Key::kConstants, 0, kMaxInt);
     call.constant_positions.assign(positions.begin(), positions.end());
   }
+  if (extends(record, Key::kRows)) {
+    const auto rows = record.integers(Key::kRows, 0, kMaxBytes);
+    if (rows.size() != 4) throw Fault("ROWS needs four numbers");
+    if (rows[0] > 0) call.rows = {rows[0], rows[1], rows[2], rows[3] != 0};
+  }
   if (extends(record, Key::kWrites)) {
     for (const std::int64_t index : record.integers(Key::kWrites, 0, kMaxInt)) {
       check_index("WRITES", index, event);

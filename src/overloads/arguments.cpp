@@ -5,6 +5,19 @@
 #include "checkpoint_tensor/write_watch.h"
 
 namespace dtr::overloads {
+namespace {
+
+bool is_shape_only(const OperatorInfo& info, const at::Tensor& tensor, Place place) {
+  const replay::RowRule* rule = info.row_rule;
+  // A loss's backward operator ignores its input's values, but may copy one that is not contiguous.
+  if (rule != nullptr && rule->kind == replay::RowRule::Kind::kLossBackward) {
+    return place.argument == rule->rows_from && is_ordinary(*tensor.unsafeGetTensorImpl()) &&
+           tensor.is_contiguous();
+  }
+  return info.has(kShapeOnly) && place.argument == 0;
+}
+
+}  // namespace
 
 Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values,
                      Lifetime lifetime) {
@@ -15,7 +28,7 @@ Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> valu
     push_back({lifetime == Lifetime::kOutlastsKernel ? Reference::borrowed(tensor)
                                                      : Reference::owned(std::in_place, tensor),
                place, position, info.writes(place.argument, values),
-               info.has(kShapeOnly) && place.argument == 0});
+               is_shape_only(info, tensor, place)});
   });
 }
 

@@ -44,8 +44,9 @@ bool run_under(Runtime& runtime, Call& call) {
     OpenCall open(call, circumstances);
     open.prepare();
     // 2. Run PyTorch's kernel, without the lock. An allocation that would pass the limit comes
-    // back to Limiter::admit, by way of the device's allocator, and that evicts.
-    FirstRun run = run_kernel(call, circumstances, open.recording());
+    // back to Limiter::admit, by way of the device's allocator, and that evicts. A call that is too
+    // large for the limit may run by rows instead.
+    FirstRun run = open.run();
     // 3. Adopt the results as checkpoint tensors, if the verdict still allows it.
     open.finish(run);
     // 4. The destructor unlocks the inputs, also if any step above has thrown.
@@ -61,12 +62,17 @@ void run_call(Call& call) {
   Runtime* runtime = choose_runtime(call);
   if (runtime != nullptr && run_under(*runtime, call)) return;
   const c10::impl::ExcludeDispatchKeyGuard exclude(checkpoint_tensor::kDispatchKey);
-  call.kernel();
+  call.kernel(nullptr);
 }
 
 void run_boxed_call(const OperatorInfo& info, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-  const auto kernel = [&] {
-    info.handle.redispatchBoxed(keys, &stack);
+  const auto kernel = [&](std::vector<at::Tensor>* given) {
+    if (given == nullptr) {
+      info.handle.redispatchBoxed(keys, &stack);
+    } else {
+      torch::jit::drop(stack, info.argument_count);
+      for (at::Tensor& result : *given) stack.emplace_back(std::move(result));
+    }
     return std::span(stack).last(info.return_count);
   };
   Call call{info, keys, std::span(stack).last(info.argument_count), Lifetime::kEndsInKernel,

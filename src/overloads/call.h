@@ -9,7 +9,8 @@ namespace dtr::overloads {
 // What the dispatcher has given us.
 struct Call {
   // Runs PyTorch's own kernel on `values`, and returns its results, which may be replaced.
-  using Kernel = c10::function_ref<std::span<c10::IValue>()>;
+  // If it is given results, it runs nothing, and takes those for the kernel's.
+  using Kernel = c10::function_ref<std::span<c10::IValue>(std::vector<at::Tensor>* given)>;
 
   const OperatorInfo& info;
   c10::DispatchKeySet keys;

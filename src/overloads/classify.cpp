@@ -1,6 +1,7 @@
 #include "overloads/classify.h"
 
 #include "overloads/accelerated.h"
+#include "overloads/by_rows.h"
 #include "overloads/gradients.h"
 #include "runtime/interception.h"
 
@@ -79,13 +80,18 @@ Verdict classify_operator(const OperatorInfo& info) {
   return info.has_plain_arguments ? Verdict::kRecorded : Verdict::kOpaqueArgument;
 }
 
-Verdict classify(const Call& call, const Circumstances& circumstances,
-                 bool follows_from_gradients) {
-  Verdict verdict = classify_moment(call, circumstances, follows_from_gradients);
+Verdict classify(const Call& call, const Circumstances& circumstances, bool follows_from_gradients,
+                 const engine::RowInfo& rows) {
+  const bool is_recorded_gradient = follows_from_gradients && rows && !runtime::is_paused() &&
+                                    is_gradient_worth_recording(call, circumstances, rows);
+  Verdict verdict = is_recorded_gradient
+                        ? Verdict::kRecorded
+                        : classify_moment(call, circumstances, follows_from_gradients);
   if (verdict == Verdict::kRecorded) verdict = classify_operator(call.info);
   if (verdict == Verdict::kRecorded) verdict = classify_tensors(call, circumstances);
   if (verdict != Verdict::kRecorded) return verdict;
-  const bool is_exact = circumstances.runtime.settings().replay_nondeterministic ||
+  const bool is_exact = static_cast<bool>(rows) ||
+                        circumstances.runtime.settings().replay_nondeterministic ||
                         call.info.is_reproducible(circumstances.device, call.values);
   return is_exact ? Verdict::kRecorded : Verdict::kNondeterministic;
 }

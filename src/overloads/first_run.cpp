@@ -49,7 +49,7 @@ FirstRun run_kernel(Call& call, const Circumstances& circumstances, Recording* r
   const auto tolerated =
       info.is_builtin ? KernelScope::Shortage::kOfDevice : KernelScope::Shortage::kRefusal;
   run.fell_back = KernelScope(info.name, info.trusted, recording != nullptr)
-                      .run([&] { run.results = call.kernel(); }, tolerated);
+                      .run([&] { run.results = call.kernel(nullptr); }, tolerated);
 
   // Most custom operators draw nothing, and their replays should leave the default generator alone.
   if (draw && !info.is_builtin &&

@@ -3,6 +3,7 @@
 #include "checkpoint_tensor/write_watch.h"
 #include "overloads/accelerated.h"
 #include "overloads/attribution.h"
+#include "overloads/by_rows.h"
 #include "overloads/estimates.h"
 #include "overloads/gradients.h"
 #include "overloads/offloading.h"
@@ -19,6 +20,7 @@ using runtime::TrackedStorages;
 void OpenCall::prepare() {
   enter();
   if (circumstances_.capturing || call_.info.has(kKeepsArguments)) note_taken_arguments(call_);
+  if (call_.info.row_rule != nullptr) rows_ = describe_rows(call_, circumstances_);
   // While the lock was free, another thread may have changed an input. Then all is done again.
   for (;;) {
     if (circumstances_.reads_checkpoints) keep_unmanageable_inputs();
@@ -34,8 +36,25 @@ void OpenCall::prepare() {
   runtime::renew_backward_on_this_thread();
   call_.tensors.grant();
   if (!call_.info.trusted) call_.tensors.watch_granted();
+  if (by_rows_ && by_rows_->way == engine::Way::kBornEvicted) return;  // Nothing is written now.
   if (call_.info.may_write || !call_.info.trusted) begin_overwriting();
   stage_ = Stage::kKernelMayRun;
+}
+
+FirstRun OpenCall::run() {
+  Recording* const recording = recording_ ? &*recording_ : nullptr;
+  if (by_rows_) {
+    runtime_.ledger().begin_tiles(inputs_, circumstances_.signature, *by_rows_);
+    way_ = by_rows_->way;
+  }
+  if (way_ == engine::Way::kWhole) return run_kernel(call_, circumstances_, recording);
+  FirstRun run = run_by_rows(call_, circumstances_, *by_rows_, inputs_, recording, running_);
+  end_tiles(/*has_run=*/true);
+  return run;
+}
+
+void OpenCall::end_tiles(bool has_run) {
+  if (by_rows_) runtime_.ledger().end_tiles(*by_rows_, has_run);
 }
 
 void OpenCall::enter() {
@@ -95,7 +114,8 @@ void OpenCall::classify_and_prepare_writes() {
   for (;;) {
     // What dropped history held must be gone before room is made, or a simulation evicts otherwise.
     locking::catch_up();
-    if (verdict_ == Verdict::kRecorded) verdict_ = classify(call_, circumstances_, from_gradients_);
+    if (verdict_ == Verdict::kRecorded)
+      verdict_ = classify(call_, circumstances_, from_gradients_, rows_);
     if (!call_.info.may_write) return;
     c10::SmallVector<c10::StorageImpl*, 4> storages;
     c10::SmallVector<c10::StorageImpl*, 4> constants;
@@ -133,8 +153,12 @@ void OpenCall::lock_inputs() {
     if (call_.info.may_write && !recording.copy_written_inputs())
       verdict_ = Verdict::kNoRoomForCopy;
   }
+  if (rows_) by_rows_ = prepare_rows(call_, circumstances_, rows_, verdict_ == Verdict::kRecorded);
+  if (by_rows_ && std::cmp_greater_equal(by_rows_->overwrites, inputs_.size()))
+    by_rows_->overwrites = -1;
   // No plan knows the signature 0, so none replays anything during capture.
-  runtime_.ledger().begin_call(inputs_, circumstances_.capturing ? 0 : circumstances_.signature);
+  runtime_.ledger().begin_call(inputs_, circumstances_.capturing ? 0 : circumstances_.signature,
+                               by_rows_ ? &*by_rows_ : nullptr);
   stage_ = Stage::kInputsLocked;
 }
 
@@ -158,6 +182,7 @@ bool OpenCall::are_inputs_current() {
 
 void OpenCall::unlock_inputs() {
   recording_.reset();
+  end_tiles(/*has_run=*/false);
   runtime_.ledger().abandon_call(inputs_);
   stage_ = Stage::kEntered;
   inputs_.clear();
@@ -177,12 +202,15 @@ void OpenCall::begin_overwriting() {
 
 void OpenCall::finish(FirstRun& run) {
   wrap_aliases(run.results);
-  const NewResults found = find_new_results(
-      call_, circumstances_, run.results,
-      recording_ || offloads_results(call_, circumstances_, verdict_), from_gradients_);
+  const bool is_born_evicted = way_ == engine::Way::kBornEvicted;
+  const NewResults found =
+      find_new_results(call_, circumstances_, run.results,
+                       {.adopts = recording_ || offloads_results(call_, circumstances_, verdict_),
+                        .are_from_gradients = from_gradients_,
+                        .are_born_evicted = is_born_evicted});
   if (circumstances_.capturing) note_graph_writes(call_, run.results, runtime_.device());
   runtime_.limiter().count_overshoot();
-  if (recording_) {
+  if (recording_ && !is_born_evicted) {
     verdict_ = running_.is_spoiled() ? Verdict::kConcurrentWrite
                : run.fell_back       ? Verdict::kFellBack
                                      : recording_->review(found);
@@ -196,15 +224,14 @@ void OpenCall::finish(FirstRun& run) {
   const engine::Nanos cost = info.cost = learn_cost(run, found.bytes);
   info.module = runtime::this_threads_module().label;
   info.replay_scratch = 0;
+  info.rows = by_rows_ ? by_rows_->rows : engine::RowInfo();
   info.untracked_results = found.bytes;
   if (runtime_.engine().is_traced()) call_.tensors.list_plain(info.constant_positions);
 
   if (recording_ && verdict_ == Verdict::kRecorded) {
-    recording_->complete(found, run.results, info);
-    stage_ = Stage::kEnded;
-    recording_->copy_exposed_inputs();
+    complete_recording(found, run, info);
   } else {
-    runtime_.ledger().end_call(inputs_, {}, info, {}, nullptr);
+    runtime_.ledger().end_call(inputs_, {}, info, {}, nullptr, way_ == engine::Way::kWhole);
     stage_ = Stage::kEnded;
     hand_over_written();
     if (call_.info.may_write) attribute_writes(call_, verdict_);
@@ -216,6 +243,14 @@ void OpenCall::finish(FirstRun& run) {
     }
   }
   runtime_.census().after_call(cost);
+}
+
+void OpenCall::complete_recording(const NewResults& found, FirstRun& run, engine::CallInfo& info) {
+  const int gradient_depth = from_gradients_ ? gradient_depth_of(call_) : 0;
+  if (gradient_depth > 0) runtime_.note_recorded_gradient();
+  recording_->complete(found, run.results, info, way_, gradient_depth);
+  stage_ = Stage::kEnded;
+  recording_->copy_exposed_inputs();
 }
 
 // Returns what a replay is expected to take.
@@ -265,6 +300,7 @@ void OpenCall::hand_over_written() {
 OpenCall::~OpenCall() {
   if (stage_ == Stage::kNew) return;
   if (stage_ == Stage::kInputsLocked || stage_ == Stage::kKernelMayRun) {
+    end_tiles(/*has_run=*/false);
     runtime_.ledger().abandon_call(inputs_);
   }
   if (stage_ != Stage::kEnded) runtime_.steps().on_failure();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/tiled_run.h"
 #include "overloads/classify.h"
 #include "overloads/first_run.h"
 #include "runtime/running_kernels.h"
@@ -19,8 +20,8 @@ class OpenCall {
 
   // Makes the call ready for its kernel. It may recompute, and so free the lock for a while.
   void prepare();
-  // Null unless the verdict is to record.
-  Recording* recording() { return recording_ ? &*recording_ : nullptr; }
+  // Frees the lock meanwhile.
+  FirstRun run();
   void finish(FirstRun& run);
 
  private:
@@ -34,6 +35,8 @@ class OpenCall {
   bool are_inputs_current();
   void unlock_inputs();
   void begin_overwriting();
+  void end_tiles(bool has_run);
+  void complete_recording(const NewResults& found, FirstRun& run, engine::CallInfo& info);
 
   engine::Nanos learn_cost(FirstRun& run, Bytes result_bytes);
   void pack_low(const NewResults& unadopted);
@@ -47,6 +50,9 @@ class OpenCall {
   bool from_gradients_ = false;
   Verdict verdict_ = Verdict::kRecorded;
   Values inputs_;  // The checkpointed ones.
+  engine::RowInfo rows_;
+  std::optional<engine::CallByRows> by_rows_;  // While the inputs are locked, if it has rows.
+  engine::Way way_ = engine::Way::kWhole;
   std::optional<Recording> recording_;
 };
 

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "overloads/quirks.h"
+#include "replay/row_rules.h"
 
 namespace dtr::overloads {
 
@@ -31,6 +32,7 @@ struct OperatorInfo {
   std::string_view name;    // "aten::add.Tensor"
   std::uint64_t name_hash;  // For a custom operator, of its schema: it may be defined anew.
   unsigned quirks;
+  const replay::RowRule* row_rule = replay::find_row_rule(name);
   Treatment treatment = Treatment::kCall;
   Arithmetic arithmetic = Arithmetic::kLittle;
   bool is_backward;

@@ -3,6 +3,7 @@
 #include "checkpoint_tensor/slot.h"
 #include "device/cpu.h"
 #include "overloads/accelerated.h"
+#include "overloads/gradients.h"
 #include "runtime/convolutions.h"
 #include "runtime/modules.h"
 
@@ -196,13 +197,16 @@ void Recording::hold_plain_inputs() {
 }
 
 void Recording::complete(const NewResults& found, std::span<c10::IValue> results,
-                         engine::CallInfo& info) {
+                         engine::CallInfo& info, engine::Way way, int gradient_depth) {
   hold_plain_inputs();
   c10::SmallVector<engine::NewValue, 2> made;
   const auto add = [&](const c10::intrusive_ptr<CheckpointStorage>& storage, int overwritten,
                        int result) {
     made.push_back({static_cast<Bytes>(storage->nbytes()), overwritten,
-                    std::make_unique<Slot>(storage, circumstances_.stream)});
+                    std::make_unique<Slot>(storage, circumstances_.stream), nullptr,
+                    way == engine::Way::kBornEvicted});
+    storage->gradient_depth = gradient_depth;
+    if (gradient_depth > 0) mark_as_from_gradients(*storage, circumstances_);
     outputs_.push_back(storage.get());
     recipe_->results.push_back(result);
   };
@@ -217,10 +221,13 @@ void Recording::complete(const NewResults& found, std::span<c10::IValue> results
     }
   }
   for (const NewResult& result : found.adoptable) {
-    add(adopt(result, results, circumstances_.runtime.storages()), -1, result.index);
+    add(adopt(result, results, circumstances_.runtime.storages(),
+              gradient_depth > 0 && circumstances_.runtime.engine().has_tiled_in_this_step()),
+        -1, result.index);
   }
   info.untracked_results -= found.adoptable_bytes;
-  circumstances_.runtime.ledger().end_call(inputs_, held_inputs_, info, made, std::move(recipe_));
+  circumstances_.runtime.ledger().end_call(inputs_, held_inputs_, info, made, std::move(recipe_),
+                                           way == engine::Way::kWhole);
   for (std::size_t i = 0; i < made.size(); ++i) outputs_[i]->value = made[i].value;
 }
 
@@ -246,7 +253,10 @@ void Recording::copy_exposed_inputs() {
   }
   for (engine::Value* value : results) {
     runtime.ledger().unlock(*value);
-    if (!copied) runtime.storages().keep_in_place(*value);
+    if (copied) continue;
+    // One that was born evicted must be computed while its inputs are as the call found them.
+    value->resident ? runtime.storages().keep_in_place(*value)
+                    : runtime.storages().keep_all({value});
   }
 }
 

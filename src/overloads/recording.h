@@ -27,7 +27,9 @@ class Recording {
   // Whether the call is still worth recording, now that its kernel has run.
   runtime::Verdict review(const NewResults& found);
   // Ends the call in the engine, and makes its results and the tensors that it wrote evictable.
-  void complete(const NewResults& found, std::span<c10::IValue> results, engine::CallInfo& info);
+  // `gradient_depth` is 0 unless they are gradients.
+  void complete(const NewResults& found, std::span<c10::IValue> results, engine::CallInfo& info,
+                engine::Way way, int gradient_depth);
   // Comes after that; see Note [Exposed memory]. If it fails, it makes the results plain again.
   void copy_exposed_inputs();
 

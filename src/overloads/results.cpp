@@ -22,8 +22,7 @@ bool is_adoptable(const c10::TensorImpl& impl) {
 }  // namespace
 
 NewResults find_new_results(const Call& call, const Circumstances& circumstances,
-                            std::span<const c10::IValue> results, bool adopts,
-                            bool from_gradients) {
+                            std::span<const c10::IValue> results, ResultTraits traits) {
   NewResults found;
   if (!call.info.returns_new_tensors) return found;
   const Bytes min_bytes = std::max<Bytes>(circumstances.runtime.limiter().min_bytes(), 1);
@@ -40,11 +39,11 @@ NewResults find_new_results(const Call& call, const Circumstances& circumstances
     if (holders(*storage) > 1 || holders(impl) > 1) {
       if (call.tensors.any([&](const Argument& a) { return a.storage() == storage; })) return;
     }
-    circumstances.runtime.limiter().notice(*storage, call.info.name);
+    if (!traits.are_born_evicted) circumstances.runtime.limiter().notice(*storage, call.info.name);
     const auto bytes = static_cast<Bytes>(storage->nbytes());
     found.bytes += bytes;
-    if (from_gradients) mark_as_from_gradients(*storage, circumstances);
-    if (bytes >= min_bytes && adopts && is_adoptable(impl)) {
+    if (traits.are_from_gradients) mark_as_from_gradients(*storage, circumstances);
+    if (bytes >= min_bytes && traits.adopts && is_adoptable(impl)) {
       found.adoptable.push_back({&impl, place, index});
       found.adoptable_bytes += bytes;
     } else {
@@ -55,7 +54,8 @@ NewResults find_new_results(const Call& call, const Circumstances& circumstances
 }
 
 c10::intrusive_ptr<CheckpointStorage> adopt(const NewResult& result, std::span<c10::IValue> results,
-                                            checkpoint_tensor::StorageOwner& owner) {
+                                            checkpoint_tensor::StorageOwner& owner,
+                                            bool resists_accumulation) {
   c10::TensorImpl& impl = *result.impl;
   // A kernel that is written in Python returns tensors with Python objects.
   if (checkpoint_tensor::has_python_object(impl) ||
@@ -63,6 +63,7 @@ c10::intrusive_ptr<CheckpointStorage> adopt(const NewResult& result, std::span<c
     checkpoint_tensor::drop_later(checkpoint_tensor::reference_to(impl));
   }
   auto storage = c10::make_intrusive<CheckpointStorage>(*peek_storage(impl), owner);
+  storage->resists_accumulation = resists_accumulation;
   replay::put_tensor(results, result.place,
                      at::Tensor(checkpoint_tensor::CheckpointTensorImpl::make(
                          impl, c10::Storage(storage), impl.version_counter())));

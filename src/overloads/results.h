@@ -22,12 +22,19 @@ struct NewResults {
   c10::SmallVector<NewResult, 2> others;
 };
 
+struct ResultTraits {
+  bool adopts;
+  bool are_from_gradients;
+  bool are_born_evicted;
+};
+
 // Also makes the device count them, and marks them if they follow from gradients.
 NewResults find_new_results(const Call& call, const Circumstances& circumstances,
-                            std::span<const c10::IValue> results, bool adopts, bool from_gradients);
+                            std::span<const c10::IValue> results, ResultTraits traits);
 
 // Moves the result's buffer into a checkpoint storage, and puts a tensor over that in its place.
 c10::intrusive_ptr<CheckpointStorage> adopt(const NewResult& result, std::span<c10::IValue> results,
-                                            checkpoint_tensor::StorageOwner& owner);
+                                            checkpoint_tensor::StorageOwner& owner,
+                                            bool resists_accumulation = false);
 
 }  // namespace dtr::overloads

@@ -69,12 +69,13 @@ class UnboxedCall<Result(Self, Rest...)> final : public c10::OperatorKernel {
     if (!runtime::is_interception_needed()) return handle_.redispatch(keys, self, rest...);
     LentValues<1 + sizeof...(Rest)> arguments(self, rest...);
     c10::IValue result;
-    const auto kernel = [&] {
+    const auto kernel = [&](std::vector<at::Tensor>* given) {
       if constexpr (std::is_reference_v<Result>) {
-        handle_.redispatch(keys, self, rest...);
+        if (given == nullptr) handle_.redispatch(keys, self, rest...);
         return std::span<c10::IValue>();
       } else {
-        result = handle_.redispatch(keys, self, rest...);
+        result =
+            given == nullptr ? handle_.redispatch(keys, self, rest...) : std::move(given->front());
         return std::span(&result, 1);
       }
     };

@@ -28,6 +28,13 @@ bool TensorArgument::has_layout_of(const c10::TensorImpl& impl) const {
          offset == impl.storage_offset() && keys == impl.key_set();
 }
 
+checkpoint_tensor::ByteRange TensorArgument::viewed_bytes() const {
+  std::int64_t last = offset;
+  for (std::size_t d = 0; d < layout.size(); ++d)
+    last += (layout.size_at(d) - 1) * layout.stride_at(d);
+  return {offset * item_bytes(), (last + 1) * item_bytes()};
+}
+
 at::Tensor TensorArgument::rebuild(c10::Storage storage) const {
   auto impl =
       c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, std::move(storage), keys, type);

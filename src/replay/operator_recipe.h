@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 #include <c10/core/impl/SizesAndStrides.h>
 
+#include "checkpoint_tensor/byte_range.h"
 #include "checkpoint_tensor/recycled.h"
 #include "replay/kernel_state.h"
 #include "replay/recipe.h"
@@ -22,6 +23,8 @@ struct TensorArgument {
   TensorArgument(const c10::TensorImpl& impl, Place place);
   at::Tensor rebuild(c10::Storage storage) const;
   bool has_layout_of(const c10::TensorImpl& impl) const;
+  engine::Bytes item_bytes() const { return static_cast<engine::Bytes>(type.itemsize()); }
+  checkpoint_tensor::ByteRange viewed_bytes() const;
 
   Place place;
   int input = kShapeOnly;  // Its index among the engine operator's inputs.
@@ -44,6 +47,13 @@ class OperatorRecipe final : public Recipe, public checkpoint_tensor::Recycled<O
       : op_(op), name_(name), keys_(keys), device_(device), state_(device.type(), pointwise) {}
 
   std::vector<c10::Storage> run(std::span<const c10::Storage> inputs) const override;
+  // Runs the kernel on other arguments, in the state of the first run.
+  void run_kernel(torch::jit::Stack& stack) const;
+
+  const c10::OperatorHandle& handle() const { return op_; }
+  std::string_view name() const { return name_; }
+  c10::Device device() const { return device_; }
+  int threads() const { return state_.threads(); }
 
   c10::SmallVector<c10::IValue, 3> arguments;  // Undefined at the places of `tensors`.
   c10::SmallVector<TensorArgument, 2> tensors;
@@ -51,8 +61,6 @@ class OperatorRecipe final : public Recipe, public checkpoint_tensor::Recycled<O
   int generator_argument = kNoArgument;
 
  private:
-  void run_kernel(torch::jit::Stack& stack) const;
-
   const c10::OperatorHandle& op_;
   std::string_view name_;
   c10::DispatchKeySet keys_;

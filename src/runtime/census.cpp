@@ -91,7 +91,7 @@ Explanation Census::explain(const Snapshot& snapshot, Bytes peak, const Scope& s
   std::ranges::stable_sort(explanation.holdings, std::greater(), &Explanation::Holding::bytes);
   for (const auto& [module, replays] : scope.replays) {
     explanation.recomputed.push_back(
-        {std::string(module), replays.count, engine::to_seconds(replays.time)});
+        {std::string(module), replays.count, engine::to_seconds(replays.time), replays.tiled});
   }
   std::ranges::stable_sort(explanation.recomputed, std::greater(),
                            &Explanation::Recomputation::seconds);

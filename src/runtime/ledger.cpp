@@ -7,14 +7,15 @@
 
 namespace dtr::runtime {
 
-void Ledger::begin_call(Values inputs, std::uint64_t signature) {
+void Ledger::begin_call(Values inputs, std::uint64_t signature, engine::CallByRows* by_rows) {
   report();
   const auto restores = [&] {
     return engine_.counters().recomputed_ops + engine_.counters().fetches;
   };
   const std::int64_t before = restores();
   try {
-    engine_.begin_call(inputs, signature);
+    by_rows != nullptr ? engine_.begin_call(inputs, signature, *by_rows)
+                       : engine_.begin_call(inputs, signature);
   } catch (...) {
     pass_over();
     throw;
@@ -23,11 +24,12 @@ void Ledger::begin_call(Values inputs, std::uint64_t signature) {
 }
 
 void Ledger::end_call(Values inputs, Values held_inputs, engine::CallInfo& info,
-                      std::span<engine::NewValue> results,
-                      std::unique_ptr<engine::Payload> recipe) {
+                      std::span<engine::NewValue> results, std::unique_ptr<engine::Payload> recipe,
+                      bool ran_whole) {
   if (engine_.is_traced()) read(info.allocations);
+  if (!ran_whole) info.allocations.assign(info.rows.whole_bytes > 0 ? 1 : 0, info.rows.whole_bytes);
   for (const engine::NewValue& result : results) {
-    if (result.overwrites < 0) level_ -= result.bytes;
+    if (result.overwrites < 0 && !result.born_evicted) level_ -= result.bytes;
   }
   engine_.end_call(inputs, held_inputs, info, results, std::move(recipe));
 }

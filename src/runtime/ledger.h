@@ -27,14 +27,21 @@ class Ledger {
 
   Ledger(engine::Engine& engine, device::Device& device) : engine_(engine), device_(device) {}
 
-  void begin_call(Values inputs, std::uint64_t signature);
+  // `by_rows` may be null.
+  void begin_call(Values inputs, std::uint64_t signature, engine::CallByRows* by_rows);
+  void begin_tiles(Values inputs, std::uint64_t signature, engine::CallByRows& call) {
+    engine_.begin_tiles(inputs, signature, call);
+  }
+  void end_tiles(engine::CallByRows& call, bool has_run) { engine_.end_tiles(call, has_run); }
+  void set_tiles_everything(bool on) { engine_.set_tiles_everything(on); }
   void begin_overwrite(engine::Value& input) { engine_.begin_overwrite(input); }
   void lock(engine::Value& value) { engine_.lock(value); }
   void await_store(engine::Value& value) { engine_.await_store(value); }
   void unlock(engine::Value& value) { engine_.unlock(value); }
-  // Fills in info.allocations.
+  // Fills in info.allocations, with what a whole run would allocate unless it `ran_whole`.
   void end_call(Values inputs, Values held_inputs, engine::CallInfo& info,
-                std::span<engine::NewValue> results, std::unique_ptr<engine::Payload> recipe);
+                std::span<engine::NewValue> results, std::unique_ptr<engine::Payload> recipe,
+                bool ran_whole);
   void abandon_call(Values inputs);
 
   // Runs `work`, whose allocations are no part of the trace: it recomputes or moves values.

@@ -8,6 +8,7 @@
 #include "locking/lock.h"
 #include "runtime/convolutions.h"
 #include "runtime/runtime.h"
+#include "runtime/tiler.h"
 
 namespace dtr::runtime {
 
@@ -72,6 +73,12 @@ bool Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
   end_replay(flight);
   account(op, std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
   return true;
+}
+
+bool Replayer::replay_by_tiles(const engine::Operator& op,
+                               std::span<const engine::ReplayOutput> outputs,
+                               const engine::TiledRun& run) {
+  return Tiler::replay(runtime_, op, outputs, run);
 }
 
 // Finds the inputs' bytes, and makes room for the copies of those that the recipe writes.
@@ -169,7 +176,10 @@ void Replayer::account(const engine::Operator& op, engine::Nanos host_time) {
   cost::CallStatistics& statistics = runtime_.call_statistics();
   // An accelerator has only been given the work, so there the learned cost stands in for the time.
   engine::Nanos time = op.cost;
-  if (runtime_.device().id().is_cpu()) {
+  if (!op.has_run) {  // It was born evicted, and this was its first run.
+    if (runtime_.device().id().is_cpu()) statistics.add_timing(signature, host_time);
+    time = 0;
+  } else if (runtime_.device().id().is_cpu()) {
     time = host_time;
     statistics.add_replay_timing(signature, time);
   } else if (const auto known = statistics.find(signature); known.timings > 0) {

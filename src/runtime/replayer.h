@@ -16,6 +16,8 @@ class Replayer final : public engine::Backend {
 
   engine::Bytes bytes_in_use() override;
   bool replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs) override;
+  bool replay_by_tiles(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs,
+                       const engine::TiledRun& run) override;
   void surrender(engine::Value& value) override;
   bool may_rerun(const engine::Operator& op) override;
   bool may_evict(const engine::Value& value) override;

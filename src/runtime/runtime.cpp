@@ -197,6 +197,7 @@ void Runtime::begin_step() {
 void Runtime::enter(const AutogradPosition& position, bool reads_checkpoints) {
   ++open_calls_;
   device_.sweep(false);
+  if (has_recorded_gradients_ && !position.in_backward) keep_gradients();
   const StepTracker::Transition transition = steps_.on_call(position);
   if (transition.begins_backward) {
     if (placer_) placer_->card().begin_backward();
@@ -213,6 +214,23 @@ void Runtime::enter(const AutogradPosition& position, bool reads_checkpoints) {
     begin_step();
   }
   if (transition.begins_forward && placer_) placer_->card().begin_forward();
+}
+
+void Runtime::keep_gradients() {
+  has_recorded_gradients_ = false;
+  std::vector<engine::Value*> gradients;
+  for (engine::Value* value : engine_.values()) {
+    const CheckpointStorage* storage = value->live && value->producer != nullptr
+                                           ? checkpoint_tensor::Slot::of(*value).storage()
+                                           : nullptr;
+    if (storage != nullptr && storage->gradient_depth > 0) gradients.push_back(value);
+  }
+  std::ranges::sort(gradients, {}, &engine::Value::id);
+  try {
+    storages_.keep_all(gradients, Verdict::kGradient);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // This call may have nothing to do with them. The error recurs if one is used.
+  }
 }
 
 // See Note [Lingering].

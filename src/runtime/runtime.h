@@ -60,10 +60,13 @@ class Runtime {
   // See Note [What follows from gradients].
   device::StorageSet& from_gradients() { return from_gradients_; }
   cost::CallStatistics& call_statistics() { return call_statistics_; }
+  // It is kept once its backward pass has ended; see Note [Gradients by rows].
+  void note_recorded_gradient() { has_recorded_gradients_ = true; }
 
  private:
   explicit Runtime(device::Device& device);
 
+  void keep_gradients();
   void make_room_for(Scope& scope);
   void begin_step();
   void enter_lingering(const AutogradPosition& position, bool reads_checkpoints);
@@ -99,6 +102,7 @@ class Runtime {
   device::StorageSet from_gradients_;
 
   std::atomic<bool> active_ = false;
+  bool has_recorded_gradients_ = false;
   int open_calls_ = 0;
   std::uint64_t first_later_node_ = 0;  // Of autograd's graph, after the last scope closed.
 };

@@ -65,6 +65,7 @@ void Scopes::update_statistics(bool in_late_backward) {
     stats.recomputed_ops += now.recomputed_ops - reported_.recomputed_ops;
     stats.planned_steps += now.planned_steps - reported_.planned_steps;
     stats.retries += unreported_.retries;
+    stats.tiled_ops += now.tiled_ops - reported_.tiled_ops;
     stats.offloaded_bytes += now.offloaded_bytes - reported_.offloaded_bytes;
     stats.transfer_wait_seconds += unreported_.transfer_wait_seconds;
     stats.recompute_seconds += unreported_.recompute_seconds;

@@ -55,6 +55,7 @@ struct Scope {
   struct Replays {
     std::int64_t count = 0;
     engine::Nanos time = 0;
+    std::int64_t tiled = 0;  // First runs too.
   };
   std::shared_ptr<const Snapshot> snapshot;
   std::unordered_map<std::string_view, Replays> replays;  // By module.

@@ -28,6 +28,21 @@ void require(bool condition, const char* what) {
   if (!condition) throw std::logic_error(std::string("violated: ") + what);
 }
 
+std::uint64_t contents_in(const TiledRun& run, const Value& value);
+
+std::uint64_t state_after(const Operator& op, const TiledRun& run) {  // NOLINT(misc-no-recursion)
+  std::uint64_t state = static_cast<const Kernel&>(*op.payload).seed;
+  for (const Operator::Input& input : op.inputs) state = mix(state, contents_in(run, *input.value));
+  return state;
+}
+
+// A value as a run by tiles reads it: streamed, from the donor's buffer, or resident.
+std::uint64_t contents_in(const TiledRun& run, const Value& value) {  // NOLINT(misc-no-recursion)
+  const auto streamed = std::ranges::find(run.streamed, &value, &TiledRun::Streamed::value);
+  if (streamed != run.streamed.end()) return mix(state_after(*streamed->producer, run), 0);
+  return &value == run.donor ? buffer_of(value).contents.value_or(0) : checked_contents(value);
+}
+
 }  // namespace
 
 std::uint64_t checked_contents(const Value& value) {
@@ -56,28 +71,48 @@ Value* CheckedDriver::compute(const Values& inputs, Bytes bytes, Nanos cost) {
   return call(inputs, {{bytes}}, cost).front();
 }
 
+CheckedDriver::Values CheckedDriver::call_by_rows(const Values& inputs, const Output& output,
+                                                  Nanos cost) {
+  const Bytes fresh = output.overwrites < 0 ? output.bytes : 0;
+  CallByRows by_rows{.rows = {1, output.bytes, fresh, cost % 3 > 0},
+                     .overwrites = output.overwrites};
+  engine_.begin_call(inputs, 0, by_rows);
+  engine_.begin_tiles(inputs, 0, by_rows);
+  return finish(inputs, {output}, cost, by_rows);
+}
+
 CheckedDriver::Values CheckedDriver::finish(const Values& inputs,
-                                            const std::vector<Output>& outputs, Nanos cost) {
-  Bytes fresh = 0;
+                                            const std::vector<Output>& outputs, Nanos cost,
+                                            CallByRows by_rows) {
+  const bool is_unborn = by_rows.way == Way::kBornEvicted;
+  std::uint64_t state = ++calls_;
+  for (const Value* input : inputs) {
+    const std::uint64_t expected = buffer_of(*input).expected;
+    require(is_unborn || contents_in(by_rows.run, *input) == expected, "a call reads its inputs");
+    state = mix(state, expected);
+  }
+  if (by_rows.run.donor != nullptr) free(*by_rows.run.donor);
+  Bytes fresh = by_rows.run.scratch_bytes;
   for (const Output& output : outputs) fresh += output.overwrites < 0 ? output.bytes : 0;
   try {
-    allocate(fresh);
+    if (!is_unborn) allocate(fresh);
   } catch (const NoRoom&) {
+    engine_.end_tiles(by_rows, /*has_run=*/false);
     engine_.abandon_call(inputs);
     throw;
   }
-  std::uint64_t state = ++calls_;
-  for (const Value* input : inputs) state = mix(state, checked_contents(*input));
+  engine_.end_tiles(by_rows, /*has_run=*/true);
   std::vector<NewValue> results;
   for (const Output& output : outputs) {
     if (output.overwrites >= 0) {
       engine_.await_store(*inputs[output.overwrites]);
       buffer_of(*inputs[output.overwrites]).contents.reset();
     }
-    results.push_back(
-        {output.bytes, output.overwrites, std::make_unique<Buffer>(mix(state, results.size()))});
+    auto buffer = std::make_unique<Buffer>(mix(state, results.size()));
+    if (is_unborn) buffer->contents.reset();
+    results.push_back({output.bytes, output.overwrites, std::move(buffer), nullptr, is_unborn});
   }
-  engine_.end_call(inputs, {}, {.name = "op", .cost = cost}, results,
+  engine_.end_call(inputs, {}, {.name = "op", .cost = cost, .rows = by_rows.rows}, results,
                    std::make_unique<Kernel>(calls_));
   Values values(results.size());
   std::ranges::transform(results, values.begin(), &NewValue::value);
@@ -137,6 +172,17 @@ bool CheckedDriver::replay(const Operator& op, std::span<const ReplayOutput> out
     Value* value = outputs[i].value;
     if (value != nullptr && value->needs_replay()) buffer_of(*value).contents = mix(state, i);
   }
+  return true;
+}
+
+bool CheckedDriver::replay_by_tiles(const Operator& op, std::span<const ReplayOutput> outputs,
+                                    const TiledRun& run) {
+  const std::uint64_t state = state_after(op, run);
+  if (run.donor != nullptr) free(*run.donor);
+  if (during_replay) during_replay();
+  allocate(op.outputs[0].bytes + run.scratch_bytes);
+  Value* value = outputs[0].value;
+  if (value != nullptr && value->needs_replay()) buffer_of(*value).contents = mix(state, 0);
   return true;
 }
 

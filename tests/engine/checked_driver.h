@@ -32,7 +32,10 @@ class CheckedDriver final : Backend {
   Value* compute(const Values& inputs, Bytes bytes = 1, Nanos cost = 1);
   void read(const Values& inputs) { call(inputs, {}); }
   // Finishes a call that Engine::begin_call has begun.
-  Values finish(const Values& inputs, const std::vector<Output>& outputs, Nanos cost = 1);
+  Values finish(const Values& inputs, const std::vector<Output>& outputs, Nanos cost = 1,
+                CallByRows by_rows = {});
+  // A call that the engine may tile.
+  Values call_by_rows(const Values& inputs, const Output& output, Nanos cost = 1);
   void hand_over(Value& value);
   // Changes an offloadable constant that no operator reads.
   void write(Value& constant);
@@ -51,6 +54,8 @@ class CheckedDriver final : Backend {
  private:
   Bytes bytes_in_use() override { return engine_.resident_bytes(); }
   bool replay(const Operator& op, std::span<const ReplayOutput> outputs) override;
+  bool replay_by_tiles(const Operator& op, std::span<const ReplayOutput> outputs,
+                       const TiledRun& run) override;
   bool may_evict(const Value& value) override { return !allows_eviction || allows_eviction(value); }
   void surrender(Value& value) override { hand_over(value); }
   void free(Value& value) override;

@@ -50,6 +50,8 @@ class RandomProgram {
     while (live_.size() > count) release(live_.front());
   }
 
+  bool has_rows = false;  // Whether most calls can run by rows.
+
  private:
   std::size_t draw(std::size_t count) { return generator_() % count; }
 
@@ -72,7 +74,11 @@ class RandomProgram {
     const bool overwrites = may_overwrite && draw(5) == 0 && !inputs.empty() && !outputs.empty() &&
                             inputs[0]->producer != nullptr;
     if (overwrites) outputs[0] = {inputs[0]->bytes, 0};
-    const auto results = driver_.call(inputs, outputs, static_cast<Nanos>(draw(100)) * 1'000'000);
+    const auto cost = static_cast<Nanos>(draw(100)) * 1'000'000;
+    const bool by_rows = has_rows && outputs.size() == 1 && draw(3) > 0;
+    if (by_rows && !overwrites) outputs[0].bytes = 12;
+    const auto results = by_rows ? driver_.call_by_rows(inputs, outputs[0], cost)
+                                 : driver_.call(inputs, outputs, cost);
     if (overwrites) std::erase(live_, inputs[0]);
     live_.insert(live_.end(), results.begin(), results.end());
   }
@@ -189,6 +195,25 @@ TEST_CASE("random programs that offload keep their contents and the limit, and l
     fetches += program.engine().counters().fetches;
   }
   CHECK(fetches > 100);
+}
+
+TEST_CASE("random programs that run by rows keep their contents and the limit, and leak nothing") {
+  const std::string_view policy = GENERATE("online", "plan", "dtr-eq", "random");
+  std::int64_t tiled = 0;
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    CAPTURE(policy, seed);
+    RandomProgram program(policy, 36 + seed, seed);
+    program.has_rows = true;
+    program.engine().set_tiles_everything(seed % 5 == 0);
+    if (seed % 4 == 0) program.offload_over({.bytes_per_second = 400});
+    for (int step = 0; step < 5; ++step) {
+      program.run_step(seed, 80, step == 3);
+      program.release_all_but(seed % 3 == 0 ? 2 : 0);
+    }
+    check_empty_after_release(program);
+    tiled += program.engine().counters().tiled_ops;
+  }
+  CHECK(tiled > 1000);
 }
 
 }  // namespace dtr::engine::testing

@@ -36,6 +36,11 @@ inline std::string describe(const engine::Event& event, bool with_details = true
     }
     if (!with_details) return out.str();
     write(" numbers", std::vector{call.cost, call.replay_scratch, call.untracked_results});
+    if (const engine::RowInfo& rows = call.rows) {
+      write(" rows",
+            std::vector<engine::Bytes>{rows.scratch_bytes, rows.result_bytes, rows.whole_bytes,
+                                       rows.may_be_born_evicted ? 1 : 0});
+    }
     write(" allocations", call.allocations);
     write(" constants", call.constant_positions);
     out << " signature " << call.signature;

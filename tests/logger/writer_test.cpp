@@ -65,6 +65,7 @@ class RandomTrace {
                   below(2),
                   below(3),
                   std::vector<int>(below(3), below(9))};
+    if (below(2) == 0) event.call.rows = {1 + below(9), below(9), below(9), below(2) == 0};
     for (int count = below(4); count > 0 && !live_.empty(); --count) event.inputs.push_back(pick());
     for (int count = below(4); count > 0; --count) {
       int overwrites = below(event.inputs.size() + 1) - 1;

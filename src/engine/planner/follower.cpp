@@ -71,6 +71,12 @@ void Follower::prepare(std::uint64_t signature, bool with_replays) {
   }
 }
 
+std::optional<Way> Follower::way(std::uint64_t signature) const {
+  const Index moment = plan_->actions[next_].position.moment;
+  if (step_->moments[moment].signature != signature) return std::nullopt;
+  return plan_->ways.empty() ? Way::kWhole : plan_->ways[moment];
+}
+
 void Follower::queue_transfers() {
   for (; queued_transfers_ < plan_->transfers.size(); ++queued_transfers_) {
     const Plan::Transfer& transfer = plan_->transfers[queued_transfers_];

@@ -22,6 +22,8 @@ class Follower {
 
   // Begins the transfers and runs the replays before the next moment, if that has this signature.
   void prepare(std::uint64_t signature, bool with_replays);
+  // Of the next moment. Empty unless that has this signature.
+  std::optional<Way> way(std::uint64_t signature) const;
   // A moment is over. Stops unless `hash`, of the step so far, is as planned.
   void advance(std::uint64_t hash);
 

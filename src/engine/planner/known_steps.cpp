@@ -56,7 +56,7 @@ bool has_same_costs(const Step& a, const Step& b) {
 
 // What the plan adds at this step's costs.
 Nanos price(const Plan& plan, const Step& step) {
-  Nanos cost = plan.wait;
+  Nanos cost = plan.wait + plan.tiling_cost;
   for (const Plan::Action& action : plan.actions) {
     if (action.position.is_replay()) cost += step.moments[action.position.op].cost;
   }
@@ -168,13 +168,14 @@ KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes l
 bool KnownSteps::should_plan(const KnownStep& known) const {
   if (known.effort == Effort::kFull || known.online_cost == 0) return false;
   return !thrifty_ || (known.sightings > 1 &&
-                       known.credit >= planning_time(known.step, known.link, next_effort(known)));
+                       known.credit >= time_for_best_plan(known.step, known.limit, known.link,
+                                                          next_effort(known)));
 }
 
 void KnownSteps::plan(KnownStep& known) const {
   known.effort = next_effort(known);
   known.credit = 0;
-  std::optional<Plan> fresh = make_plan(known.step, known.limit, known.link, *known.effort);
+  std::optional<Plan> fresh = make_best_plan(known.step, known.limit, known.link, *known.effort);
   // A quick plan for new costs is often worse than the full one that we have.
   if (known.plan) known.plan->cost = price(*known.plan, known.step);
   const bool old_is_better = fresh && known.plan && known.plan->cost < fresh->cost;

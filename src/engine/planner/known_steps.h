@@ -4,7 +4,7 @@
 #include <list>
 #include <optional>
 
-#include "engine/planner/offload_planner.h"
+#include "engine/planner/best_plan.h"
 
 namespace dtr::engine::planner {
 

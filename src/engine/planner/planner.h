@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/planner/schedule.h"
+#include "engine/tiled_run.h"
 
 namespace dtr::engine::planner {
 
@@ -16,7 +17,10 @@ struct Plan {
 
   std::vector<Action> actions;  // Every run, in order.
   std::vector<Index> dropped;   // Items whose buffers are not needed after a run that touches them.
-  Nanos cost = 0;               // Of the replays and of `wait`.
+  Nanos cost = 0;               // Of the replays, `wait` and `tiling_cost`.
+
+  std::vector<Way> ways;  // By moment. Empty if all run whole.
+  Nanos tiling_cost = 0;
 
   // The rest is empty unless it offloads.
   struct Transfer {

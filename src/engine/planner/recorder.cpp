@@ -134,6 +134,7 @@ void Recorder::add_call(const Event& event) {
   Moment& moment = step_.moments.back();
   moment.cost = event.call.cost;
   moment.replay_scratch = event.call.replay_scratch;
+  moment.rows = event.call.rows;
   for (const Result& result : event.results) {
     Item item{.bytes = result.bytes, .producer = now};
     if (result.overwrites < 0) {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/types.h"
+#include "engine/trace.h"
 
 namespace dtr::engine::planner {
 
@@ -22,6 +22,7 @@ struct Moment {
   Bytes fixed_peak = 0;  // The most of that since the previous moment.
   Bytes allocates = 0;
   Bytes replay_scratch = 0;
+  RowInfo rows;
   // Its results come back by a fetch, so that its replays read nothing; see Note [Plans that
   // offload].
   bool is_fetched = false;

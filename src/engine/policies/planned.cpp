@@ -43,8 +43,9 @@ class Planned final : public OnlinePolicy {
       least_lost = result.lost_time();
       best = std::move(whole);
     };
-    consider(planner::make_plan(*step, limit, planner::Effort::kFull));
-    if (link.is_open()) consider(planner::make_plan(*step, limit, link, planner::Effort::kFull));
+    consider(planner::make_best_plan(*step, limit, {}, planner::Effort::kFull));
+    if (link.is_open())
+      consider(planner::make_best_plan(*step, limit, link, planner::Effort::kFull));
     run_only(best);
   }
 
@@ -53,6 +54,10 @@ class Planned final : public OnlinePolicy {
     if (recorder_.moments() == 0) choose_plan(signature);
     // Until something is evicted, the planned replays would serve nothing.
     if (follower_.following()) follower_.prepare(signature, /*with_replays=*/has_evicted());
+  }
+
+  std::optional<Way> planned_way(std::uint64_t signature) const override {
+    return follower_.following() ? follower_.way(signature) : std::nullopt;
   }
 
   bool keeps(const Value& value) const override {
