@@ -11,6 +11,7 @@ import models
 from benchmarks import (
     compiled,
     correctness,
+    losses,
     offload,
     overhead,
     peers,
@@ -50,6 +51,7 @@ COMMANDS = {
     "recomputation": Command(recomputation.recomputation, recomputation.VARIED_MODELS, 7),
     "lowest": Command(peers.lowest, BENCHMARKS, 2),
     "offload": Command(offload.offload, (), 8, malloc={}),
+    "losses": Command(losses.losses, (), 3, in_all=False),
     "compile": Command(compiled.compiled, LARGE_MODELS, 11, in_all=False),
     "plot": Command(plot.plot, LARGE_MODELS, 1),
     "record": Command(prediction.record, BENCHMARKS, 2, in_all=False),
@@ -65,7 +67,9 @@ def _parse() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    subparsers.add_parser("all", parents=[shared], help="Every command but compile and record.")
+    subparsers.add_parser(
+        "all", parents=[shared], help="Every command but losses, compile and record."
+    )
     parsers = {
         name: subparsers.add_parser(
             name, parents=[shared], help=command.run.__doc__, description=command.run.__doc__
@@ -75,6 +79,7 @@ def _parse() -> argparse.Namespace:
     parsers["compile"].add_argument(
         "--backend", default="inductor", help="or aot_eager, which compiles sooner"
     )
+    parsers["losses"].add_argument("--losses", nargs="+", choices=["SFT", "DPO", "distillation"])
     parsers["predict"].add_argument("--policy", default="online")
     parsers["plot"].add_argument("-o", "--output", type=Path, help="an .svg or .png file")
     parsers["record"].add_argument("folder", type=Path)

@@ -20,7 +20,14 @@ _ROOT = Path(__file__).parents[2]
 _TESTS = {
     "cuda": [
         f"tests/python/test_{name}.py"
-        for name in ("accelerator", "accelerator_offload", "cuda", "kernels_triton")
+        for name in (
+            "accelerator",
+            "accelerator_offload",
+            "accelerator_rows",
+            "row_operators",
+            "cuda",
+            "kernels_triton",
+        )
     ],
     "cpu": ["tests/python/test_models.py", "-k", "no_bit and (resnet50 or llama)"],
 }

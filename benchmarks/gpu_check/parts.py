@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.card import offload as offload_time
 from benchmarks.card import stand_in
-from benchmarks.gpu_check import cost, full_card, host_time, kernels, largest_batch, offload
+from benchmarks.gpu_check import cost, full_card, host_time, kernels, largest_batch, offload, tiles
 from benchmarks.report import Report, modelled
 
 NATIVE, EXPANDABLE = "expandable_segments:False", "expandable_segments:True"
@@ -56,7 +56,7 @@ def parts(device: str) -> list[Part]:
         Part("offloading", "bits", offload.bits),
         Part("time of offloading", "LoRA", partial(offload_time.measure, layers=8)),
     ]
-    first = [native[0], bits, costs[0], host, *offloading]
+    first = [native[0], bits, costs[0], host, Part("by rows", "a loss", tiles.bits), *offloading]
     return [*first, *foreign, *native[1:], *expandable, costs[1], *batches]
 
 

@@ -29,7 +29,12 @@ class Explanation:
             "by_reason": _sum_by("reason", holdings),
             "holdings": holdings,
             "recomputed": [
-                {**_split(label), "operators": operators, "seconds": seconds, "tiled_operators": tiled}
+                {
+                    **_split(label),
+                    "operators": operators,
+                    "seconds": seconds,
+                    "tiled_operators": tiled,
+                }
                 for label, operators, seconds, tiled in native.recomputed()
             ],
         }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include <dtr/dtr.h>
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/kernel_scope.h"
-#include <dtr/dtr.h>
 #include "locking/lock.h"
 #include "runtime/autograd_clock.h"
 #include "runtime/runtime.h"

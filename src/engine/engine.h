@@ -211,8 +211,11 @@ class Engine {
   bool could_fit(Bytes bytes) const;
   bool takes_part_of_the_room(Bytes bytes, Bytes parts) const;
   bool is_worth_streaming(const Value& value) const;
+  bool is_too_large(std::span<Value* const> inputs, const RowInfo& rows);
   Way choose_way(std::span<Value* const> inputs, std::uint64_t signature, const CallByRows& call);
   TiledRun find_chain(std::span<Value* const> inputs, const RowInfo& rows, const Value* whole);
+  TiledRun find_chain_that_fits(std::span<Value* const> inputs, const RowInfo& rows,
+                                const Value* whole);
   std::shared_ptr<TiledRun> plan_tiled_replay(const Operator& op);
   void hold_chain(const TiledRun& run);
   void release_chain(const TiledRun& run);

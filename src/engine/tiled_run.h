@@ -23,6 +23,9 @@ enum class Way : std::uint8_t { kWhole, kByTiles, kOverAnInput, kBornEvicted };
 // The most operators that one run streams. Whatever lies before them is made whole.
 inline constexpr std::size_t kLongestChain = 16;
 
+// What tiles add to operators of this cost, as each is copied and takes a launch.
+inline Nanos tiling_overhead(Nanos cost) { return cost / 4; }
+
 struct TiledRun {
   struct Streamed {
     Value* value;

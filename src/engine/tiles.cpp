@@ -14,11 +14,13 @@ constexpr Bytes kPartsToTile = 4;
 // Such a call then streams smaller ones too, such as those of a narrower type.
 constexpr Bytes kPartsToStream = 16;
 
-bool can_be_streamed(const Value& value) {
-  if (!value.needs_replay()) return false;
+bool is_made_by_rows(const Value& value) {
+  if (value.producer == nullptr) return false;
   const Operator& op = *value.producer;
   return op.rows && op.outputs[0].value == &value && op.rows.result_bytes == value.bytes;
 }
+
+bool can_be_streamed(const Value& value) { return value.needs_replay() && is_made_by_rows(value); }
 
 // With a workspace, such as the copy that logsumexp makes, tiles take less even by themselves.
 bool saves_workspace(const RowInfo& rows) {
@@ -60,19 +62,26 @@ bool Engine::is_worth_streaming(const Value& value) const {
                                     takes_part_of_the_room(value.bytes, kPartsToStream));
 }
 
+// To run whole, a call needs room for its evicted inputs too, and for what they are made from.
+bool Engine::is_too_large(std::span<Value* const> inputs, const RowInfo& rows) {
+  if (!takes_part_of_the_room(extent_of(inputs, rows), kPartsToTile)) return false;
+  const TiledRun chain = find_chain(inputs, rows, nullptr);
+  Bytes bytes = rows.whole_bytes + missing_bytes(chain.sources);
+  for (const TiledRun::Streamed& streamed : chain.streamed) bytes += streamed.value->bytes;
+  return !fits(chain.streamed.empty() ? bytes : bytes + chain.scratch_bytes);
+}
+
 Way Engine::choose_way(std::span<Value* const> inputs, std::uint64_t signature,
                        const CallByRows& call) {
   const bool may_wait = call.rows.may_be_born_evicted &&
                         (call.overwrites < 0 || inputs[call.overwrites]->needs_replay());
-  const Bytes needed = call.rows.whole_bytes + missing_bytes(inputs);
   if (const auto planned = policy_->planned_way(signature)) {
     if (*planned == Way::kBornEvicted && may_wait) return Way::kBornEvicted;
     if (*planned != Way::kWhole) return Way::kByTiles;
+    const Bytes needed = call.rows.whole_bytes + missing_bytes(inputs);
     if (fits(needed) || could_fit(needed)) return Way::kWhole;
   }
-  const bool is_too_large =
-      !fits(needed) && takes_part_of_the_room(extent_of(inputs, call.rows), kPartsToTile);
-  if (!is_too_large && !tiles_everything_) return Way::kWhole;
+  if (!tiles_everything_ && !is_too_large(inputs, call.rows)) return Way::kWhole;
   return may_wait ? Way::kBornEvicted : Way::kByTiles;
 }
 
@@ -82,10 +91,12 @@ void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature,
   call.way = Way::kWhole;
   if (way == Way::kWhole) return lock_and_restore(inputs);
 
+  if (way == Way::kByTiles) {
+    const Value* written = call.overwrites < 0 ? nullptr : inputs[call.overwrites];
+    call.run = find_chain_that_fits(inputs, call.rows, written);
+  }
   for (Value* input : inputs) lock(*input);
   if (way == Way::kByTiles) {
-    call.run =
-        find_chain(inputs, call.rows, call.overwrites < 0 ? nullptr : inputs[call.overwrites]);
     hold_chain(call.run);
     try {
       lock_and_restore(call.run.sources);
@@ -151,16 +162,36 @@ TiledRun Engine::find_chain(std::span<Value* const> inputs, const RowInfo& rows,
   return run;
 }
 
+// Sources that were made whole while there was room may leave none for the run. They are evicted,
+// the latest first, to be streamed in turn.
+TiledRun Engine::find_chain_that_fits(std::span<Value* const> inputs, const RowInfo& rows,
+                                      const Value* whole) {
+  for (;;) {
+    TiledRun run = find_chain(inputs, rows, whole);
+    Bytes fresh_bytes = whole == nullptr ? rows.result_bytes : 0;
+    Bytes source_bytes = 0;
+    Value* latest = nullptr;
+    for (Value* source : run.sources) {
+      if (source->bytes == fresh_bytes && source->producer != nullptr) fresh_bytes = 0;
+      if (!source->resident || can_evict(*source)) source_bytes += source->bytes;
+      const bool could_be_streamed = source != whole && can_evict(*source) && !source->stored &&
+                                     is_made_by_rows(*source) &&
+                                     takes_part_of_the_room(source->bytes, kPartsToStream);
+      if (could_be_streamed && (latest == nullptr || source->id > latest->id)) latest = source;
+    }
+    if (latest == nullptr || could_fit(source_bytes + fresh_bytes + run.scratch_bytes)) return run;
+    try_evict(*latest);
+  }
+}
+
 // Null if the replay is better run whole.
 std::shared_ptr<TiledRun> Engine::plan_tiled_replay(const Operator& op) {
   std::vector<Value*> inputs;
   for (const Operator::Input& input : op.inputs) inputs.push_back(input.value);
-  const bool is_too_large = !fits(op.rows.whole_bytes + missing_bytes(inputs)) &&
-                            takes_part_of_the_room(extent_of(inputs, op.rows), kPartsToTile);
   const bool reads_the_unborn = std::ranges::any_of(
       inputs, [](const Value* input) { return input->born_evicted && can_be_streamed(*input); });
-  if (!is_too_large && !reads_the_unborn && !tiles_everything_) return nullptr;
-  return std::make_shared<TiledRun>(find_chain(inputs, op.rows, nullptr));
+  if (!reads_the_unborn && !tiles_everything_ && !is_too_large(inputs, op.rows)) return nullptr;
+  return std::make_shared<TiledRun>(find_chain_that_fits(inputs, op.rows, nullptr));
 }
 
 // Another thread may keep a streamed value, which would drop its producer.
@@ -226,6 +257,7 @@ bool Engine::replay_by_tiles(Operator& op, TiledRun& run) {
   }
   count_streamed(run);
   count_replay(op);
+  counters_.recompute_cost += tiling_overhead(op.cost);
   if (filled) fill_outputs(outputs);
   unlock_outputs(outputs);
   return filled;
@@ -234,7 +266,10 @@ bool Engine::replay_by_tiles(Operator& op, TiledRun& run) {
 void Engine::count_streamed(const TiledRun& run) {
   has_tiled_ = true;
   counters_.tiled_ops += std::ssize(run.streamed) + 1;
-  for (const TiledRun::Streamed& streamed : run.streamed) count_replay(*streamed.producer);
+  for (const TiledRun::Streamed& streamed : run.streamed) {
+    count_replay(*streamed.producer);
+    counters_.recompute_cost += tiling_overhead(streamed.producer->cost);
+  }
 }
 
 }  // namespace dtr::engine

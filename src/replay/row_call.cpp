@@ -76,9 +76,8 @@ void run_unseen(const OperatorRecipe& recipe, c10::function_ref<void()> work) {
   keys.excluded_ =
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
   const c10::impl::ForceDispatchKeyGuard guard(keys);
-  c10::OptionalDeviceGuard device;
-  if (recipe.stream) device.reset_device(recipe.device());
   const auto run = [&] {
+    const c10::DeviceGuard device(recipe.device());
     KernelScope(recipe.name(), /*trusted=*/true, /*recorded=*/true)
         .run(work, KernelScope::Shortage::kNone);
   };

@@ -194,7 +194,13 @@ bool RowLayout::keeps_the_bits(c10::Device device, std::span<const c10::IValue> 
     return false;
   }
   for (const Operand& operand : operands_) {
-    // One number for each segment would look like a scalar, for which kernels have other code.
+    if (rule->needs_contiguous &&
+        (operand.role != Operand::Role::kRows || merged_.size() > 1 ||
+         operand.strides[0] != width || operand.whole.layout.strides_arrayref().back() != 1))
+      return false;
+    // One number for each segment would look like a scalar, and an integer then skips a rounding.
+    if (rule->kind != Kind::kElementwise || c10::isFloatingType(operand.whole.type.toScalarType()))
+      continue;
     const bool has_one_column = operand.role == Operand::Role::kRows &&
                                 (operand.whole.layout.sizes_arrayref().back() == 1 ||
                                  operand.whole.layout.strides_arrayref().back() == 0);

@@ -42,9 +42,9 @@ Rules make_rules() {
            "_to_copy"});
   rules["_to_copy"].type = 1;
   add({.has_scalar_tail = true},
-      {"tanh_backward", "sigmoid", "sigmoid_backward", "silu", "silu_backward", "gelu",
-       "gelu_backward", "pow.Tensor_Scalar", "rsqrt", "clamp", "threshold_backward"});
-
+      {"tanh_backward", "sigmoid", "sigmoid_backward", "silu", "silu_backward", "pow.Tensor_Scalar",
+       "rsqrt", "clamp", "threshold_backward"});
+  add({.has_scalar_tail = true, .needs_contiguous = true}, {"gelu", "gelu_backward"});
   add({.kind = Kind::kAlongRows, .dim = 1}, {"_softmax", "_log_softmax"});
   add({.kind = Kind::kAlongRows, .dim = 2, .type = 3},
       {"_softmax_backward_data", "_log_softmax_backward_data"});

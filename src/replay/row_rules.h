@@ -29,6 +29,8 @@ struct RowRule {
   bool reduces = false;  // Its results have one number for each row.
   // On the CPU it rounds otherwise in the few elements that are left over from its vectors.
   bool has_scalar_tail = false;
+  // It has another kernel for contiguous tensors, which a tile of any other may be.
+  bool needs_contiguous = false;
   // It can fail on the values of its arguments. In a backward pass they have been checked already.
   bool checks_values = false;
   bool copies_input = false;

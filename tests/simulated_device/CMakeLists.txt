@@ -7,6 +7,7 @@ target_compile_options(simulated_device PRIVATE -O0)  # The CPU's kernels do the
 add_test(NAME simulated_device WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
          COMMAND ${Python_EXECUTABLE} -m pytest -q -p simulated_device
                  tests/python/test_accelerator.py tests/python/test_accelerator_offload.py
+                 tests/python/test_accelerator_rows.py
                  tests/simulated_device)
 set(environment SIMULATED_DEVICE_LIBRARY=$<TARGET_FILE:simulated_device> OMP_NUM_THREADS=1
                 DTR_COMMAND=$<TARGET_FILE:dtr_cli>

@@ -122,8 +122,15 @@ class Launch {
             current_device(),
             stack_[i].isGenerator() ? stack_[i].toGenerator().unsafeGetGeneratorImpl() : nullptr));
       }
+      // CUDA's kernel too reads no more than the shape of this one.
+      if (name_ == "aten::nll_loss_backward" && argument.name() == "self" &&
+          stack_[i].toTensor().is_contiguous()) {
+        const at::Tensor& self = stack_[i].toTensor();
+        stack_[i] = at::Tensor(at::detail::empty_cpu(self.sizes(), self.scalar_type()));
+      }
       stack_[i] = map_tensors(stack_[i], [&](const at::Tensor& tensor) {
         use(tensor, *stream_, writes, name_);
+        arguments_.push_back(tensor);
         at::Tensor host = on_host(tensor);
         if (writes) written_.emplace_back(tensor, host);
         return host;
@@ -169,6 +176,7 @@ class Launch {
   std::size_t first_;
   std::int64_t bytes_ = 0;
   std::optional<c10::Stream> stream_;
+  std::vector<at::Tensor> arguments_;  // The stack may have had the only reference to one.
   std::vector<std::pair<at::Tensor, at::Tensor>> written_;
 };
 

@@ -5,9 +5,6 @@
 namespace dtr::engine::planner {
 namespace {
 
-// Tiles are copied, and each takes a launch. That adds about this part.
-constexpr Nanos kOverheadParts = 4;
-
 // What a call reads, once its inputs that are born evicted have been replaced by theirs.
 struct Chain {
   std::vector<Index> streamed;
@@ -101,7 +98,7 @@ void choose_donors(TiledStep& tiled, Bytes least_bytes) {
     });
     if (donor == inputs.end()) continue;
     if (tiled.ways[index] == Way::kWhole) {
-      moment.cost += moment.cost / kOverheadParts;
+      moment.cost += tiling_overhead(moment.cost);
       moment.allocates = bytes + moment.rows.scratch_bytes;
     }
     tiled.ways[index] = Way::kOverAnInput;
@@ -136,7 +133,7 @@ TiledStep::TiledStep(const Step& original, Bytes least_bytes)
         moment.cost += producer.cost;
         scratch = std::max(scratch, producer.rows.scratch_bytes);
       }
-      moment.cost += moment.cost / kOverheadParts;
+      moment.cost += tiling_overhead(moment.cost);
       moment.allocates = std::min(moment.rows.result_bytes, moment.rows.whole_bytes) + scratch;
     }
     moment.first_input = static_cast<Index>(step.inputs.size());

@@ -1,0 +1,27 @@
+"""Losses by rows on any accelerator. Runs on a GPU, the simulated device and the CUDA stand-in."""
+
+import pytest
+import torch
+from losses import Head
+from support import assert_same_bits
+from test_accelerator import BATCH_SCALE, DEVICE, allocated, peak_of
+
+import torch_dtr as dtr
+
+
+@pytest.mark.filterwarnings("error:.*other bits")
+@pytest.mark.parametrize("policy", ["online", "plan"])
+@pytest.mark.parametrize("loss", ["causal", "soft-capped", "preference"])
+def test_a_loss_takes_under_half_of_its_growth(loss, policy):
+    head = Head(loss, torch.bfloat16, DEVICE, tokens=2048, words=256 * BATCH_SCALE)
+
+    def step():
+        results = [result.cpu() for result in head.step()[:1] + [head.model[-1].weight.grad]]
+        head.model.zero_grad()
+        return results
+
+    want = step()
+    limit = allocated() + int(0.45 * (peak_of(step) - allocated()))
+    with dtr.budget(limit, policy=policy) as run:
+        assert peak_of(lambda: [assert_same_bits(step(), want) for _ in range(5)]) <= limit
+    assert run.stats.tiled_ops > 0
