@@ -95,8 +95,9 @@ class Simulation final : Backend {
   }
 
   bool is_too_slow(Nanos more) const {
-    return static_cast<double>(engine_.counters().lost_time() + more) >
-           (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost);
+    const Nanos excused = options_.waits_are_slowdown ? 0 : engine_.counters().transfer_wait;
+    return static_cast<double>(engine_.counters().lost_time() - excused + more) >
+           (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost + excused);
   }
 
   void add_constant(const Event& event) {

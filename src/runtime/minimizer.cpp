@@ -12,6 +12,7 @@ namespace dtr::runtime {
 namespace {
 
 using engine::Event;
+using engine::Placement;
 
 constexpr std::size_t kMostEvents = 1 << 18;  // A longer stretch is no training step.
 constexpr double kMostSimulatedSlowdown = 10;
@@ -20,21 +21,40 @@ int size_class(double size) { return static_cast<int>(std::log1p(size) / std::lo
 
 }  // namespace
 
-void Minimizer::begin_step(engine::Bytes untracked) {
-  trace_ = {{.kind = Event::Kind::kUntracked, .bytes = untracked}};
+void Minimizer::begin_step(const engine::Engine& engine) {
+  trace_ = {{.kind = Event::Kind::kUntracked, .bytes = engine.untracked_bytes()}};
+  link_ = engine.link();
   ids_.clear();
   last_id_ = 0;
+  for (const engine::Value* value : engine.values()) {
+    // With no link, a simulation would count one that is away as resident.
+    if (!value->live || !value->offloadable || !(value->resident || link_.is_open())) continue;
+    add_offloadable(value->id, value->bytes,
+                    !value->resident ? Placement::kOffloaded
+                    : value->stored  ? Placement::kResidentAndStored
+                                     : Placement::kResident);
+  }
 }
 
-// Values of earlier steps are left out.
+void Minimizer::add_offloadable(engine::ValueId id, engine::Bytes bytes, Placement placement) {
+  // A log that begins reports every constant again.
+  if (placement == Placement::kFixed || ids_.contains(id)) return;
+  ids_[id] = ++last_id_;
+  trace_.push_back(
+      {.kind = Event::Kind::kConstant, .value = last_id_, .bytes = bytes, .placement = placement});
+}
+
+// Values of earlier steps are left out, apart from offloadable constants.
 void Minimizer::on_event(const Event& event) {
-  if (trace_.empty() || event.kind == Event::Kind::kConstant) return;
-  if (trace_.size() == kMostEvents) return trace_.clear();
+  if (trace_.empty()) return;
+  if (trace_.size() >= kMostEvents) return trace_.clear();
+  if (event.kind == Event::Kind::kConstant)
+    return add_offloadable(event.value, event.bytes, event.placement);
   Event own = event;
   if (event.kind == Event::Kind::kCall) {
-    own.inputs.clear();
-    for (const engine::ValueId input : event.inputs) {
-      if (ids_.contains(input)) own.inputs.push_back(ids_[input]);
+    for (std::vector<engine::ValueId>* list : {&own.inputs, &own.written}) {
+      std::erase_if(*list, [&](engine::ValueId id) { return !ids_.contains(id); });
+      for (engine::ValueId& id : *list) id = ids_[id];
     }
     for (engine::Result& result : own.results) {
       if (result.overwrites >= 0) {
@@ -58,19 +78,28 @@ void Minimizer::on_event(const Event& event) {
 
 void Minimizer::end_step(double max_slowdown) {
   const engine::Trace trace = std::exchange(trace_, {});
-  if (std::exchange(last_id_, 0) == 0 || trace.empty()) return;
+  const auto reads_or_makes_values = [](const Event& event) {
+    return !event.inputs.empty() || !event.results.empty();
+  };
+  if (std::ranges::none_of(trace, reads_or_makes_values)) return;
+  const engine::Link link = link_;
   const engine::Bytes peak = engine::simulate(trace, {.policy = "lru"}).peak_bytes;
   const double slowdown = std::min(max_slowdown, kMostSimulatedSlowdown);
-  const Likeness likeness{
-      size_class(static_cast<double>(peak)), size_class(static_cast<double>(trace.front().bytes)),
-      size_class(static_cast<double>(trace.size())), size_class(100 * slowdown)};
+  const Likeness likeness{size_class(static_cast<double>(peak)),
+                          size_class(static_cast<double>(trace.front().bytes)),
+                          size_class(static_cast<double>(trace.size())), size_class(100 * slowdown),
+                          link.is_open() ? size_class(static_cast<double>(link.capacity)) : 0};
   engine::Bytes lowest = 0;
   if (const auto found = known_.find(likeness); found != known_.end()) {
     lowest = found->second;
   } else {
     const locking::Unlocked unlocked;
     lowest = engine::find_lowest_limit(peak, [&](engine::Bytes limit) {
-      return engine::simulate(trace, {.limit = limit, .policy = "online", .max_slowdown = slowdown})
+      return engine::simulate(trace, {.limit = limit,
+                                      .policy = "online",
+                                      .max_slowdown = slowdown,
+                                      .link = link,
+                                      .waits_are_slowdown = false})
                  .status == engine::SimulationResult::Status::kOk;
     });
   }

@@ -8,7 +8,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "engine/trace.h"
+#include "engine/engine.h"
 
 namespace dtr::runtime {
 
@@ -18,15 +18,19 @@ class Minimizer final : public engine::Observer {
   engine::Bytes limit() const { return std::max(limits_[0], limits_[1]); }
   // Learns from the step that has ended. It frees the lock while it simulates.
   void end_step(double max_slowdown);
-  void begin_step(engine::Bytes untracked);
+  void begin_step(const engine::Engine& engine);
 
   void on_event(const engine::Event& event) override;
 
  private:
-  // Steps of about the same peak, resting memory and length are taken to need the same.
-  using Likeness = std::array<int, 4>;
+  // Steps of about the same peak, resting memory, length and room to offload are taken to need the
+  // same.
+  using Likeness = std::array<int, 5>;
+
+  void add_offloadable(engine::ValueId id, engine::Bytes bytes, engine::Placement placement);
 
   engine::Trace trace_;
+  engine::Link link_;
   std::unordered_map<engine::ValueId, engine::ValueId> ids_;  // The trace's own count from 1.
   engine::ValueId last_id_ = 0;
   std::map<Likeness, engine::Bytes> known_;

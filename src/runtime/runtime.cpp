@@ -191,7 +191,7 @@ void Runtime::begin_step() {
   if (placer_) placer_->card().begin_step();
   limiter_.begin_step();
   ledger_.note_step();
-  if (settings().minimal) minimizer_.begin_step(engine_.untracked_bytes());
+  if (settings().minimal) minimizer_.begin_step(engine_);
 }
 
 void Runtime::enter(const AutogradPosition& position, bool reads_checkpoints) {
