@@ -26,6 +26,10 @@ engine::Bytes parse_offload_limit(const std::string& text) {
 }  // namespace
 
 engine::Link OffloadOptions::resolve(const engine::Link& recorded) const {
+  if (destination && destination != "host" && destination != "disk" && destination != "none") {
+    throw std::invalid_argument("invalid --offload " + logger::excerpt(*destination) +
+                                "; give host, disk or none");
+  }
   engine::Link link = recorded;
   if (destination == "none") {
     link = {};

@@ -54,6 +54,7 @@ TEST_CASE_METHOD(Logs, "offloading is simulated for any log, and by default as i
   for (const char* option : {"--offload=none", "--offload-limit=1KiB"}) {
     CHECK(simulated({offloading, "--budget=20KiB", option}).at("status") == "out_of_memory");
   }
+  CHECK_THAT(dtr({"simulate", paper, "--offload=hots"}).err, Contains("give host, disk or none"));
   CHECK_THAT(dtr({"simulate", paper, "--bandwidth=0"}).err, Contains("invalid bandwidth"));
   CHECK_THAT(dtr({"simulate", paper, "--offload-limit=1g"}).err, Contains("need --offload"));
 }
