@@ -176,6 +176,7 @@ void bind_offloading(py::module_& module) {
   module.def("offload", &dtr::offload, without_gil);
   module.def("is_offloading", &dtr::internal::is_offloading);
   module.def("is_offloadable", &dtr::internal::is_offloadable);
+  module.def("disallow_offloading", &dtr::internal::disallow_offloading);
   module.def("end_loans", &dtr::internal::end_loans, without_gil);
   module.def("expect_offloadable_state", &dtr::internal::expect_offloadable_state);
   module.def("view_on_host", &dtr::internal::view_on_host, without_gil);

@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -27,7 +27,9 @@ _torch_dtr: Any = sys.modules[__name__]
 
 _sites: dict[int, int] = {}  # By the id of a module.
 _watches: dict[int, weakref.ref[nn.Module]] = {}  # They remove those ids.
-_first_weights: dict[int, weakref.ref[torch.Tensor]] = {}  # Of the outermost modules.
+# Of the outermost modules: its owner and its id. swap_tensors refuses a tensor that has a weakref.
+_first_weights: dict[int, tuple[weakref.ref[nn.Module], int]] = {}
+on_new_weights: Callable[[], None] | None = None  # For a model that is first seen, or has changed.
 _budgets = 0
 _budgets_lock = threading.Lock()
 
@@ -68,8 +70,9 @@ def _enter(module: nn.Module) -> int:
     if key not in _sites:
         _name_tree(module)
     elif key in _first_weights:  # Moving or loading a model gives its weights other storages.
-        first = _first_weights[key]()
-        if first is None or not _C.is_noted(_local(first)):
+        owner, first_id = _first_weights[key]
+        first = _first_weight_of(owner())
+        if first is None or id(first) != first_id or not _C.is_noted(_local(first)):
             _name_tree(module)
     return _C.enter_site(_sites[key])
 
@@ -97,9 +100,16 @@ def _name_tree(root: nn.Module) -> None:
         for weight in _own(module, "_parameters"):
             if isinstance(weight, nn.Parameter) and weight.is_leaf and weight.grad is not None:
                 _C.note_gradient(_local(weight.grad))
-    weights = (weight for _, module in modules for weight in _own(module, "_parameters"))
-    if (first := next((w for w in weights if isinstance(w, torch.Tensor)), None)) is not None:
-        _first_weights[id(root)] = weakref.ref(first)
+    owner = next((module for _, module in modules if _first_weight_of(module) is not None), None)
+    if owner is not None:
+        _first_weights[id(root)] = weakref.ref(owner), id(_first_weight_of(owner))
+        if renames and on_new_weights is not None:
+            on_new_weights()
+
+
+def _first_weight_of(module: nn.Module | None) -> torch.Tensor | None:
+    weights = [] if module is None else _own(module, "_parameters")
+    return next((weight for weight in weights if isinstance(weight, torch.Tensor)), None)
 
 
 def _list_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:

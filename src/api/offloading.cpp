@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include <dtr/dtr.h>
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/kernel_scope.h"
-#include <dtr/dtr.h>
 #include "locking/lock.h"
 #include "runtime/autograd_clock.h"
 #include "runtime/runtime.h"
@@ -40,6 +40,11 @@ bool internal::is_offloading() {
 bool internal::is_offloadable(const at::Tensor& tensor) {
   const locking::Lock lock;
   return offloadable_storage_of(tensor) != nullptr;
+}
+
+bool internal::disallow_offloading(const at::Tensor& tensor) {
+  const locking::Lock lock;
+  return runtime::Offloadables::disallow(*tensor.unsafeGetTensorImpl());
 }
 
 void internal::end_loans() {

@@ -12,6 +12,8 @@ namespace dtr::internal {
 // Whether a budget that holds for this thread has somewhere to offload to.
 DTR_API bool is_offloading();
 DTR_API bool is_offloadable(const at::Tensor& tensor);
+// Undoes offload() for the tensor, and returns whether there was anything to undo.
+DTR_API bool disallow_offloading(const at::Tensor& tensor);
 // To be called where no address that the program has taken earlier is likely to be in use.
 DTR_API void end_loans();
 // Whether the optimizer that is about to run has been passed to offload().

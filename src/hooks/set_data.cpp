@@ -2,6 +2,7 @@
 
 #include "checkpoint_tensor/kernel_scope.h"
 #include "overloads/view.h"
+#include "runtime/offloadables.h"
 #include "runtime/tracked_storages.h"
 
 namespace dtr::hooks {
@@ -18,6 +19,7 @@ bool before_set_data(const at::Tensor& self, const at::Tensor& from) {
     const locking::Lock lock;
     runtime::TrackedStorages::of(*storage).keep(*storage);
   }
+  if (storage == nullptr || !changes_nothing) runtime::Offloadables::before_new_data(target);
   overloads::before_version_moves(*self.unsafeGetTensorImpl());
   return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }

@@ -67,6 +67,11 @@ engine::Value& Ledger::add_offloadable(Bytes bytes, std::unique_ptr<engine::Payl
   return engine_.add_constant(bytes, std::move(slot), engine::Placement::kResident);
 }
 
+engine::Value& Ledger::add_offloaded(Bytes bytes, std::unique_ptr<engine::Payload> slot) {
+  report();
+  return engine_.add_constant(bytes, std::move(slot), engine::Placement::kOffloaded);
+}
+
 bool Ledger::offload(engine::Value& value) {
   if (value.resident) evict(value);
   return !value.resident && value.transfer == engine::Value::Transfer::kNone;

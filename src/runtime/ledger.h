@@ -44,6 +44,8 @@ class Ledger {
   void hand_over(engine::Value& value);
   // The bytes exist already, and have been untracked so far.
   engine::Value& add_offloadable(Bytes bytes, std::unique_ptr<engine::Payload> slot);
+  // One that has only its copy.
+  engine::Value& add_offloaded(Bytes bytes, std::unique_ptr<engine::Payload> slot);
   // Evicts a constant, unless it is away already. Returns whether nothing but its copy is left.
   bool offload(engine::Value& value);
   bool evict(engine::Value& value);

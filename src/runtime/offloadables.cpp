@@ -41,6 +41,8 @@ Allowed& allowed() {
   return *tensors;
 }
 
+std::atomic<bool> has_ever_allowed_any = false;
+
 void forget_dead_tensors() {
   std::erase_if(allowed().tensors, [](const WeakTensor& tensor) {
     return tensor.expired() && allowed().index.erase(tensor._unsafe_get_target()) > 0;
@@ -77,6 +79,29 @@ bool is_borrowed_by_another_thread(const CheckpointStorage& storage) {
   });
 }
 
+// Whether anything but so many tensors can reach the bytes. Guarded tensors may be left out.
+bool is_shared(c10::StorageImpl& storage, std::size_t tensors) {
+  if (checkpoint_tensor::is_noted_as_exposed(storage)) return true;
+  const CheckpointStorage* ours = CheckpointStorage::from(&storage);
+  if (ours == nullptr)
+    return &typeid(storage) != &typeid(c10::StorageImpl) || holders(storage) != tensors;
+  // numpy() makes a storage unresizable, and its array holds a tensor that looks like any other.
+  return holders(storage) != tensors &&
+         (!storage.resizable() || std::cmp_greater(holders(storage), ours->tensors.load()));
+}
+
+// For a storage that stays as it is. Throws as a fetch does.
+void check_if_mapped(c10::StorageImpl& storage) {
+  if (const auto damaged = transfer::find_damaged_copy(storage._mutable_data_ptr_no_checks()))
+    damaged->view_on_host();
+}
+
+// The buffer may be the last to hold a storage that Python knows.
+void drop_later(c10::DataPtr buffer) {
+  locking::drop_later(new c10::DataPtr(std::move(buffer)),
+                      [](void* old) { delete static_cast<c10::DataPtr*>(old); });
+}
+
 }  // namespace
 
 void Offloadables::allow(Tensors tensors) {
@@ -86,8 +111,23 @@ void Offloadables::allow(Tensors tensors) {
     TensorPointer borrowed = TensorPointer::reclaim(tensor);  // A new reference might take the GIL.
     allowed().tensors.emplace_back(borrowed);
     borrowed.release();
+    has_ever_allowed_any = true;
   }
   for (Runtime* runtime : Runtime::all()) runtime->offloadables().adopt_allowed(tensors);
+}
+
+bool Offloadables::disallow(const c10::TensorImpl& tensor) {
+  if (allowed().index.erase(&tensor) == 0) return false;
+  std::erase_if(allowed().tensors,
+                [&](const WeakTensor& other) { return other._unsafe_get_target() == &tensor; });
+  return true;
+}
+
+void Offloadables::before_new_data(const c10::TensorImpl& tensor) {
+  if (!has_ever_allowed_any) return;
+  const locking::Lock lock;
+  if (allowed().index.count(&tensor) == 0) return;
+  for (Runtime* runtime : Runtime::all()) runtime->offloadables().on_turned_plain();
 }
 
 void Offloadables::adopt_allowed() {
@@ -112,7 +152,12 @@ void Offloadables::adopt_allowed() {
   });
   has_plain_ones_ = false;
   lent_bytes_ = 0;
-  adopt_allowed(tensors);
+  try {
+    adopt_allowed(tensors);
+  } catch (...) {
+    has_plain_ones_ = true;
+    throw;
+  }
 }
 
 void Offloadables::adopt_allowed(Tensors tensors) {
@@ -129,7 +174,10 @@ void Offloadables::adopt_allowed(Tensors tensors) {
   }
   for (const auto& group : groups) {
     CheckpointStorage* storage = CheckpointStorage::from(peek_storage(*group.front()));
-    if (storage != nullptr && storage->stays_for_good()) continue;
+    if (storage != nullptr && storage->stays_for_good()) {
+      check_if_mapped(*storage);
+      continue;
+    }
     const engine::Value* value = storage != nullptr ? storage->value.load() : nullptr;
     if (value == nullptr || !value->offloadable || value->pinned) {
       if (value != nullptr) runtime_.storages().keep(*storage);
@@ -145,24 +193,44 @@ void Offloadables::adopt_allowed(Tensors tensors) {
   }
 }
 
-Bytes Offloadables::bytes_left_plain() const {
-  ska::flat_hash_set<const c10::StorageImpl*> seen;
-  Bytes bytes = 0;
+Offloadables::LeftPlain Offloadables::count_left_plain() const {
+  ska::flat_hash_map<c10::StorageImpl*, std::size_t> tensor_counts;
   for (const WeakTensor& tensor : allowed().tensors) {
     c10::StorageImpl* storage =
         tensor.expired() ? nullptr : peek_storage(*tensor._unsafe_get_target());
     if (storage != nullptr && storage->device() == runtime_.device().id() &&
-        CheckpointStorage::tracked(storage) == nullptr && seen.insert(storage).second) {
-      bytes += static_cast<Bytes>(storage->nbytes());
+        CheckpointStorage::tracked(storage) == nullptr) {
+      ++tensor_counts[storage];
     }
   }
-  return bytes;
+  LeftPlain left;
+  for (const auto& [storage, tensors] : tensor_counts) {
+    const CheckpointStorage* ours = CheckpointStorage::from(storage);
+    const auto bytes = static_cast<Bytes>(storage->nbytes());
+    if ((ours != nullptr && ours->stays_for_good()) ||
+        runtime_.device().is_written_by_graph(*storage)) {
+      left.for_good += bytes;
+    } else if (ours != nullptr && is_borrowed_by_another_thread(*ours)) {
+      left.by_threads += bytes;
+    } else if (is_shared(*storage, tensors)) {
+      left.shared += bytes;
+    } else {
+      left.until_loans_end += bytes;
+    }
+  }
+  return left;
 }
 
 // Null if the storage must stay plain.
 CheckpointStorage* Offloadables::adopt_storage_of(Tensors tensors) {
   c10::StorageImpl& old = *peek_storage(*tensors.front());
-  if (!is_used_only_through(old, tensors) || !take_into_own_memory(old)) return nullptr;
+  if (!is_used_only_through(old, tensors)) {
+    check_if_mapped(old);
+    return nullptr;
+  }
+  // One whose file is damaged goes back to being offloaded, so that every use of it fails.
+  auto damaged = transfer::find_damaged_copy(old._mutable_data_ptr_no_checks());
+  if (!damaged && !take_into_own_memory(old)) return nullptr;
   c10::intrusive_ptr<CheckpointStorage> made;
   CheckpointStorage* storage = CheckpointStorage::from(&old);
   if (storage == nullptr) {
@@ -174,24 +242,19 @@ CheckpointStorage* Offloadables::adopt_storage_of(Tensors tensors) {
   for (c10::TensorImpl* tensor : tensors)
     checkpoint_tensor::ConvertedTensorImpl::convert(*tensor).attach(*storage);
   storage->exposed = false;
-  add_constant(*storage);
+  add_constant(*storage, std::move(damaged));
   return storage;
 }
 
 // `tensors` may be left out if they are guarded.
 bool Offloadables::is_used_only_through(c10::StorageImpl& storage, Tensors tensors) {
-  if (checkpoint_tensor::is_noted_as_exposed(storage) || RunningKernel::is_using(storage) ||
-      runtime_.device().is_written_by_graph(storage)) {
+  if (RunningKernel::is_using(storage) || runtime_.device().is_written_by_graph(storage) ||
+      is_shared(storage, tensors.size())) {
     return false;
   }
   const CheckpointStorage* ours = CheckpointStorage::from(&storage);
-  if (ours == nullptr)
-    return &typeid(storage) == &typeid(c10::StorageImpl) && holders(storage) == tensors.size();
-  if (ours->value != nullptr || ours->stays_for_good() || is_borrowed_by_another_thread(*ours))
-    return false;
-  // numpy() makes a storage unresizable, and its array holds a tensor that looks like any other.
-  return holders(storage) == tensors.size() ||
-         (storage.resizable() && std::cmp_less_equal(holders(storage), ours->tensors.load()));
+  return ours == nullptr || (ours->value == nullptr && !ours->stays_for_good() &&
+                             !is_borrowed_by_another_thread(*ours));
 }
 
 // Copies a storage that lies in a file. False for one that lies in somebody else's memory.
@@ -210,21 +273,27 @@ bool Offloadables::take_into_own_memory(c10::StorageImpl& storage) {
   const Bytes padding = reinterpret_cast<Bytes>(buffer.get()) % device.alignment();
   c10::DataPtr copy = device::skip(device.copy(buffer.get(), bytes, padding), padding);
   device.forget(storage);
-  // The old buffer may be the last to hold a storage that Python knows.
-  locking::drop_later(new c10::DataPtr(std::exchange(buffer, std::move(copy))),
-                      [](void* old) { delete static_cast<c10::DataPtr*>(old); });
+  drop_later(std::exchange(buffer, std::move(copy)));
   storage.set_allocator(&device::cpu_allocator());
   if (CheckpointStorage::from(&storage) == nullptr) storage.set_resizable(true);
   return true;
 }
 
-void Offloadables::add_constant(CheckpointStorage& storage) {
+void Offloadables::add_constant(CheckpointStorage& storage,
+                                std::shared_ptr<transfer::Copy> only_copy) {
   auto borrowed = c10::intrusive_ptr<CheckpointStorage>::reclaim(&storage);
   auto slot = std::make_unique<Slot>(borrowed, std::nullopt);
   borrowed.release();
   slot->padding = reinterpret_cast<Bytes>(slot->buffer().get()) % runtime_.device().alignment();
-  engine::Value& value =
-      runtime_.ledger().add_offloadable(static_cast<Bytes>(storage.nbytes()), std::move(slot));
+  const auto bytes = static_cast<Bytes>(storage.nbytes());
+  if (only_copy) {
+    runtime_.device().forget(storage);
+    drop_later(std::exchange(slot->buffer(), c10::DataPtr(nullptr, storage.device())));
+    slot->copy = std::move(only_copy);
+    storage.value = &runtime_.ledger().add_offloaded(bytes, std::move(slot));
+    return;
+  }
+  engine::Value& value = runtime_.ledger().add_offloadable(bytes, std::move(slot));
   storage.value = &value;
   runtime_.offloader().pass_to_stream(value, runtime_.device().current_stream());
 }

@@ -14,10 +14,12 @@
 
 #include <c10/core/TensorImpl.h>
 
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "checkpoint_tensor/checkpoint_storage.h"
+#include "transfer/destination.h"
 
 namespace dtr::runtime {
 
@@ -34,11 +36,22 @@ class Offloadables {
 
   // The user lets scopes on any device offload these, for as long as they exist. May free the lock.
   static void allow(Tensors tensors);
+  // Takes that back, though the storage stays as it is. Returns whether the tensor was allowed.
+  static bool disallow(const c10::TensorImpl& tensor);
+  // For a tensor that is about to get another storage. Needs no lock.
+  static void before_new_data(const c10::TensorImpl& tensor);
   // Takes up all that were allowed and are plain, which ends their loans. May free the lock.
   void adopt_allowed();
   // Whether that could do anything. Needs no lock.
   bool has_plain_ones() const { return has_plain_ones_; }
-  Bytes bytes_left_plain() const;
+  // The bytes that were allowed and are plain, by what keeps them so.
+  struct LeftPlain {
+    Bytes for_good = 0;
+    Bytes by_threads = 0;
+    Bytes shared = 0;
+    Bytes until_loans_end = 0;
+  };
+  LeftPlain count_left_plain() const;
 
   // For results. Both do nothing if others may be using the storage.
   void adopt(CheckpointStorage& storage);
@@ -59,7 +72,8 @@ class Offloadables {
   CheckpointStorage* adopt_storage_of(Tensors tensors);
   bool is_used_only_through(c10::StorageImpl& storage, Tensors tensors);
   bool take_into_own_memory(c10::StorageImpl& storage);
-  void add_constant(CheckpointStorage& storage);
+  void add_constant(CheckpointStorage& storage,
+                    std::shared_ptr<transfer::Copy> only_copy = nullptr);
   bool should_map(const engine::Value& value) const;
 
   Runtime& runtime_;

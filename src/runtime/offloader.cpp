@@ -145,11 +145,21 @@ std::string Offloader::describe_obstacles() const {
   } else if (has_stayed) {
     text = c10::str(" The offload_limit of ", engine::format_size(limit_), " has been reached.");
   }
-  if (const Bytes bytes = runtime_.offloadables().bytes_left_plain(); bytes > 0) {
-    text += c10::str(" Of what was passed to offload(), ", engine::format_size(bytes),
-                     " must stay, as other tensors share its memory or its address is in use: drop "
-                     "any older state_dict() or array of it.");
-  }
+  const auto add = [&](Bytes bytes, const char* why) {
+    if (bytes > 0)
+      text += c10::str(" Of what was passed to offload(), ", engine::format_size(bytes), why);
+  };
+  const Offloadables::LeftPlain left = runtime_.offloadables().count_left_plain();
+  add(left.for_good, " must stay, as it is pinned, or a graph or an operator goes on using it.");
+  add(left.by_threads,
+      " must stay, as a thread that has read it is still running: let that thread end, or give it "
+      "copies.");
+  add(left.shared,
+      " must stay, as other tensors share its memory: drop any older state_dict(), view or array "
+      "of it.");
+  add(left.until_loans_end,
+      " must stay until the next call of a model, optimizer step or budget, as its address was "
+      "taken or it has new data.");
   return text;
 }
 

@@ -59,5 +59,8 @@ std::shared_ptr<Destination> open_destination(const std::string& name, c10::Devi
 
 // Whether the buffer is a view of a folder's copy.
 bool is_mapped_copy(const c10::DataPtr& buffer);
+// The copy that the buffer is a view of, if its file no longer has the bytes that were stored. Then
+// the buffer must not be read, and every fetch of the copy fails. Otherwise null.
+std::shared_ptr<Copy> find_damaged_copy(const c10::DataPtr& buffer);
 
 }  // namespace dtr::transfer

@@ -149,8 +149,7 @@ class FileCopy final : public Copy {
   bool is_awaited_by_host() const override { return true; }
 
   c10::DataPtr view_on_host() override {
-    std::vector<char> chunk(kChunkBytes);
-    read_chunks([&](Bytes /*done*/) { return chunk.data(); }, [](Bytes, std::span<char>) {});
+    verify();
     void* start = folder_->file.map(offset_, padding_ + bytes_);
     auto* mapping = new Mapping{std::static_pointer_cast<FileCopy>(shared_from_this()), start};
     return {static_cast<char*>(start) + padding_, mapping, &unmap, c10::kCPU};
@@ -160,6 +159,19 @@ class FileCopy final : public Copy {
     const std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
     munmap(mapping->start, mapping->copy->padding_ + mapping->copy->bytes_);
     if (mapping->forks != forks_so_far()) mapping->copy->may_be_mapped_in_a_child_ = true;
+  }
+
+  // The program may have written to the mapping, so only the file can be checked. Those writes are
+  // lost with the mapping, which is why the failure must last.
+  static std::shared_ptr<Copy> find_damaged(void* context) {
+    const std::shared_ptr<FileCopy>& copy = static_cast<Mapping*>(context)->copy;
+    try {
+      copy->verify();
+      return nullptr;
+    } catch (const std::runtime_error&) {
+      copy->is_lost_ = true;
+      return copy;
+    }
   }
 
  private:
@@ -207,6 +219,11 @@ class FileCopy final : public Copy {
                 });
   }
 
+  void verify() const {
+    std::vector<char> chunk(std::min(kChunkBytes, bytes_));
+    read_chunks([&](Bytes /*done*/) { return chunk.data(); }, [](Bytes, std::span<char>) {});
+  }
+
   template <typename PlaceFor, typename Use>
   void read_chunks(PlaceFor place_for, Use use) const {
     std::size_t checksum = 0;
@@ -218,7 +235,7 @@ class FileCopy final : public Copy {
         checksum = add_to_checksum(checksum, chunk);
         use(done, chunk);
       }
-      if (checksum == checksum_) return;
+      if (checksum == checksum_ && !is_lost_) return;
     } catch (const std::system_error& error) {
       fault = error.what();
     }
@@ -227,7 +244,7 @@ class FileCopy final : public Copy {
         "torch_dtr cannot bring back a tensor that it offloaded to " + folder_->describe() + ": " +
         fault +
         ". Check that disk. An activation is recomputed if you run the step again; for weights or "
-        "optimizer state, start again from a saved copy.");
+        "optimizer state, load a saved copy into a new model and a new optimizer.");
   }
 
   std::shared_ptr<Folder> folder_;
@@ -237,6 +254,7 @@ class FileCopy final : public Copy {
   std::size_t checksum_ = 0;
   std::future<void> job_;
   bool is_fetching_ = false;
+  std::atomic<bool> is_lost_ = false;
   std::atomic<bool> may_be_mapped_in_a_child_ = false;
 };
 
@@ -255,5 +273,9 @@ std::shared_ptr<Destination> make_folder(const std::filesystem::path& folder, c1
 }
 
 bool is_mapped_copy(const c10::DataPtr& buffer) { return buffer.get_deleter() == &FileCopy::unmap; }
+
+std::shared_ptr<Copy> find_damaged_copy(const c10::DataPtr& buffer) {
+  return is_mapped_copy(buffer) ? FileCopy::find_damaged(buffer.get_context()) : nullptr;
+}
 
 }  // namespace dtr::transfer

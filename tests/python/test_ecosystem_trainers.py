@@ -3,12 +3,13 @@
 import pickle
 
 import lightning
+import offloading
 import pytest
 import torch
 import transformers
 from lightning.pytorch.tuner import Tuner
 from limited_training import assert_exact_under_limit, model_state
-from support import room_for
+from support import assert_same_bits, room_for
 
 import torch_dtr as dtr
 from examples import huggingface_trainer, lightning_trainer
@@ -104,3 +105,68 @@ def test_the_lightning_callback_logs_and_lets_the_tuner_find_a_batch_size(tmp_pa
     trainer.fit(model)
     assert trainer.callback_metrics["dtr/recomputed_ops"] > 0
     assert callback.run.stats.peak_bytes <= callback.run.stats.limit_bytes
+
+
+class Regression(lightning.LightningModule):
+    """Mostly weights, in a form that both trainers take."""
+
+    def __init__(self, offloads=False):
+        super().__init__()
+        self.layers, self.offloads = offloading.make_model(), offloads
+        if offloads:
+            dtr.offload(self)
+
+    def forward(self, inputs):
+        return {"loss": (self.layers(inputs) - 1).square().mean()}
+
+    def training_step(self, batch, index):
+        return self(**batch)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        return dtr.offload(optimizer) if self.offloads else optimizer
+
+
+ROWS = [{"inputs": row} for row in offloading.make_batch()[:16]]
+
+
+def test_the_hugging_face_callback_resumes_with_offloaded_state(tmp_path):
+    def train(model, callbacks=(), resume=None):
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=4, save_steps=2, report_to=[], use_cpu=True, disable_tqdm=True
+        )
+        transformers.Trainer(
+            model,
+            arguments,
+            train_dataset=ROWS,
+            optimizers=(model.configure_optimizers(), None),
+            callbacks=list(callbacks),
+        ).train(resume)
+        return dict(model.state_dict())
+
+    want = train(Regression())
+    callback = for_transformers.BudgetCallback(offloading.limit_of(1.5), offload=tmp_path)
+    got = train(Regression(offloads=True), [callback], str(tmp_path / "checkpoint-2"))
+    offloading.assert_offloaded_within_limit(callback.run)
+    assert_same_bits(got, want)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_lightning_callback_resumes_with_offloaded_state(tmp_path):
+    def fit(model, epochs, callbacks=(), resume=None):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=epochs,
+            default_root_dir=tmp_path,
+            callbacks=list(callbacks),
+            **quiet,
+        )
+        trainer.fit(model, torch.utils.data.DataLoader(ROWS, batch_size=8), ckpt_path=resume)
+        return dict(model.state_dict()), trainer.checkpoint_callback.best_model_path
+
+    want, saved = fit(Regression(), 2)[0], fit(Regression(), 1)[1]
+    callback = for_lightning.BudgetCallback(offloading.limit_of(1.5), offload=tmp_path)
+    got, _ = fit(Regression(offloads=True), 2, [callback], saved)
+    offloading.assert_offloaded_within_limit(callback.run)
+    assert_same_bits(got, want)

@@ -96,6 +96,45 @@ def test_bytes_that_have_changed_are_an_error_and_never_a_value(damage, tmp_path
         layer.weight.tolist()
 
 
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.write(b"\1" * path.stat().st_size)
+
+
+@pytest.mark.parametrize("damage", [overwrite, lambda path: os.truncate(path, 0)])
+@pytest.mark.parametrize("has_arrays", [False, True])
+def test_damage_to_mapped_weights_is_an_error_when_their_loans_end(damage, has_arrays, tmp_path):
+    limit = limit_of(0.25)
+    model = dtr.offload(make_model())
+    with budget(limit, offload=tmp_path), torch.no_grad():
+        loans = [w.detach().numpy() if has_arrays else w.data_ptr() for w in model.parameters()]
+        damage(spill_file(tmp_path))
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="cannot bring back a tensor"):
+                model(make_batch())
+        del loans
+        with pytest.raises(RuntimeError, match="cannot bring back a tensor"):
+            model(make_batch())
+    with pytest.raises(RuntimeError, match="cannot bring back a tensor"):
+        [weight.tolist() for weight in model.parameters()]
+
+
+def test_after_damage_a_new_model_trains_in_the_same_folder(tmp_path):
+    want, limit = plainly_trained(), limit_of(1.5)
+    pair = offloaded_pair()
+    with budget(limit, offload=tmp_path):
+        train(*pair, 1)
+        overwrite(spill_file(tmp_path))
+        with pytest.raises(RuntimeError, match="into a new model and a new optimizer"):
+            train(*pair, 1)
+    pair = offloaded_pair()
+    gc.collect()
+    with budget(limit, offload=tmp_path) as run:
+        train(*pair)
+    assert_offloaded_within_limit(run)
+    assert_same_bits(contents(*pair), want)
+
+
 def test_the_file_is_private_nameless_and_outlasts_its_folder(tmp_path):
     want, limit = plainly_trained(4), limit_of(1.5)
     pair = offloaded_pair()

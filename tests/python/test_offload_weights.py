@@ -1,16 +1,19 @@
 """Weights and optimizer state that are offloaded to a folder."""
 
 import copy
+import gc
 import io
 import json
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import safetensors.torch
 import torch
 from offloading import (
+    DEPTH,
     MATRIX,
     WEIGHTS,
     assert_offloaded_within_limit,
@@ -27,6 +30,7 @@ from support import POLICIES, assert_same_bits, budget, dtr_command, run_python
 from torch import nn, optim
 
 import torch_dtr as dtr
+from torch_dtr._offload import list_decisions
 from torch_dtr.testing import evict_everything
 
 WITH_FOREACH = [
@@ -348,6 +352,167 @@ def test_a_compiled_model(tmp_path, quick_compiler):
     with evict_everything(device="cpu", offload=tmp_path) as run:
         assert_same_bits(program(*offloaded_pair()), want)
     assert run.stats.offloaded_bytes > WEIGHTS + 6 * MATRIX
+
+
+def test_the_least_limit_counts_on_offloading(tmp_path):
+    want, limit = plainly_trained(5), limit_of(1.5)
+    pair = offloaded_pair()
+    with budget("min", offload=tmp_path) as run:
+        train(*pair, 4)
+        lowest = run.stats.limit_bytes
+        train(*pair, 1)
+    assert limit - WEIGHTS < lowest <= limit
+    assert run.stats.offloaded_bytes > 0
+    assert_same_bits(contents(*pair), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sgd_when_one_weight_gets_its_first_gradient_late(dtype, tmp_path):
+    def program(model, optimizer):
+        for step in range(3):
+            model[0].requires_grad_(step > 0)
+            model(make_batch().to(dtype)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return contents(model, optimizer)
+
+    def make():
+        model = make_model().to(dtype)
+        return model, optim.SGD(model.parameters(), momentum=0.9, foreach=True)
+
+    want, limit = program(*make()), limit_of(0.75)
+    pair = [dtr.offload(part) for part in make()]
+    with budget(limit, offload=tmp_path) as run:
+        got = program(*pair)
+    assert_offloaded_within_limit(run)
+    assert_same_bits(got, want)
+
+
+def test_a_list_is_cut_only_where_its_pieces_take_the_same_path():
+    def settle(weight, gradient):
+        usual = [torch.empty(4, 6, device=weight.device)] * 2
+        return list_decisions.settle([usual, [weight, gradient]], {"foreach": True}, is_sgd=False)
+
+    usual, transposed = torch.empty(4, 6, device="meta"), torch.empty(6, 4, device="meta").t()
+    assert settle(usual, usual) == settle(transposed, transposed) == []
+    assert settle(usual, transposed) is None
+    assert settle(usual, usual.half()) is None
+    assert settle(usual[:, ::2], usual[:, ::2]) is None
+    assert settle(torch.ones(4), torch.ones(4).to_sparse()) is None
+
+    options = {"foreach": None, "fused": None}
+    assert list_decisions.settle([[torch.ones(4)] * 2], options, is_sgd=False) == []
+    assert options["foreach"] is False
+
+
+def test_an_optimizer_that_was_not_named_keeps_its_state(tmp_path):
+    with evict_everything(device="cpu", offload=tmp_path) as run:
+        train(*offloaded_pair(), 1)
+        gc.collect()
+        model, optimizer = make_pair()
+        train(model, optimizer, 2)
+        assert not any(dtr.is_evicted(state["exp_avg"]) for state in optimizer.state.values())
+    assert run.stats.offloaded_bytes > 0
+
+
+def test_sparse_adam(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        tables = nn.ModuleList(nn.Embedding(128, 128, sparse=True) for _ in range(24))
+        return tables, optim.SparseAdam(tables.parameters())
+
+    def program(tables, optimizer):
+        for _ in range(3):
+            sum(table(torch.arange(9)).sin().sum() for table in tables).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return contents(tables, optimizer)
+
+    want, limit = program(*make()), limit_of(0.5)
+    pair = [dtr.offload(part) for part in make()]
+    with budget(limit, offload=tmp_path) as run:
+        got = program(*pair)
+    assert_offloaded_within_limit(run)
+    assert_same_bits(got, want)
+
+
+def clamp_data(model):
+    for weight in model.parameters():
+        weight.data = weight.data.clamp(-0.1, 0.1)
+
+
+def swap_two(model):
+    torch.utils.swap_tensors(model[0][0].weight, model[1][0].weight)
+
+
+def cast_by_swapping(model):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.bfloat16().float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+REPLACERS = {
+    "cast": lambda model: model.bfloat16().float(),
+    "data": clamp_data,
+    "assign": lambda model: model.load_state_dict(make_model().state_dict(), assign=True),
+    "swap": swap_two,
+    "swapping cast": cast_by_swapping,
+}
+
+
+@pytest.mark.parametrize("replace", REPLACERS.values(), ids=REPLACERS)
+def test_weights_that_get_new_data_are_offloaded_again(replace, tmp_path):
+    def program(model):
+        for _ in range(2):
+            replace(model)
+            with torch.no_grad():
+                output = model(make_batch()).numpy()
+        return torch.tensor(output)
+
+    want, model = program(make_model()), dtr.offload(make_model())
+    with evict_everything(device="cpu", offload=tmp_path):
+        got = program(model)
+        assert count_evicted(model) == DEPTH
+    assert_same_bits(got, want)
+
+
+def test_weights_can_be_swapped_before_and_after_a_budget(tmp_path):
+    model = dtr.offload(make_model())
+    want = model[0][0].weight.detach().clone()
+    swap_two(model)
+    with evict_everything(device="cpu", offload=tmp_path), torch.no_grad():
+        model(make_batch())
+    assert count_evicted(model) == DEPTH
+    swap_two(model)
+    assert_same_bits(model[0][0].weight.detach(), want)
+
+
+def test_a_save_by_safetensors_leaves_room_to_load(tmp_path):
+    want, limit = make_model()(make_batch()).detach(), limit_of(1.4)
+    model = dtr.offload(make_model())
+    with budget(limit, offload=tmp_path) as run, torch.no_grad():
+        safetensors.torch.save_file(model.state_dict(), tmp_path / "saved")
+        model.load_state_dict(safetensors.torch.load_file(tmp_path / "saved"))
+        got = model(make_batch())
+    assert_offloaded_within_limit(run)
+    assert_same_bits(got, want)
+
+
+def test_a_refusal_names_a_thread_a_pin_and_new_data(tmp_path):
+    limit = limit_of(0.5)
+    model = dtr.offload(make_model())
+    weights = list(model.parameters())
+    with budget(limit, offload=tmp_path), ThreadPoolExecutor(1) as pool:
+        pool.submit(weights[0].data_ptr).result()
+        dtr.pin(weights[1])
+        weights[2].data = weights[2].data * 2
+        with pytest.raises(dtr.BudgetExceeded) as refusal:
+            torch.ones(WEIGHTS)
+    for words in ("a thread that has read it", "it is pinned", "it has new data"):
+        assert words in str(refusal.value)
+    assert "state_dict" not in str(refusal.value)
 
 
 def test_planning_on_the_meta_device():

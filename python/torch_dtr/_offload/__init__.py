@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import _attribution
 from .._native import _C
-from . import pieces, saving
+from . import pieces, saving, swapping
 
 _Owner = TypeVar("_Owner", nn.Module, Optimizer)
 
@@ -25,8 +26,8 @@ def offload(module_or_optimizer: _Owner) -> _Owner:
 
     That covers state which does not exist yet. It has an effect only in budgets that have
     `offload=`. The tensors keep their identity and their values, also outside a budget. An address
-    that you take, as with `data_ptr()`, is good until the next call of a model, update or budget;
-    `torch_dtr.pin` keeps a tensor in memory for good.
+    that you take, as with `data_ptr()`, is good until the next call of a model, update or budget,
+    or the next save by safetensors; `torch_dtr.pin` keeps a tensor in memory for good.
 
     Returns its argument.
     """
@@ -40,6 +41,8 @@ def offload(module_or_optimizer: _Owner) -> _Owner:
         owner = owner.optimizer  # type: ignore[attr-defined]
     _owners[id(owner)] = owner
     saving.install()
+    swapping.install()
+    _attribution.on_new_weights = _allow_new_weights
     _allow(owner)
     return module_or_optimizer
 
@@ -50,10 +53,16 @@ def allow_current_tensors() -> None:
         _allow(owner)
 
 
+def _allow_new_weights() -> None:
+    if _C.is_offloading():
+        allow_current_tensors()
+
+
 def before_update(optimizer: Optimizer) -> None:
     if offloads_every_optimizer and id(optimizer) not in _owners:
         offload(optimizer)
     if not _owners:
+        _finish_update()
         return
     offloads_state = id(optimizer) in _owners
     _C.end_loans()
@@ -64,12 +73,17 @@ def before_update(optimizer: Optimizer) -> None:
 
 
 def after_update(optimizer: Optimizer) -> None:
+    _finish_update()
     if not _owners:
         return
-    _C.expect_offloadable_state(False)
     _C.end_loans()
     if id(optimizer) in _owners:
         _allow(optimizer)
+
+
+def _finish_update() -> None:
+    if pieces.finish():
+        _C.expect_offloadable_state(False)
 
 
 def _allow(owner: nn.Module | Optimizer) -> None:
@@ -77,7 +91,10 @@ def _allow(owner: nn.Module | Optimizer) -> None:
 
 
 def _weights_of(module: nn.Module) -> Iterator[torch.Tensor]:
-    yield from (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+    for weight in module.parameters():
+        # torch.func.functional_call puts results in the place of weights, for one call.
+        if weight.is_leaf and not nn.parameter.is_lazy(weight):
+            yield weight
     for buffer in module.buffers():
         is_dense = buffer.layout == torch.strided and not nn.parameter.is_lazy(buffer)
         if is_dense and buffer.nbytes >= _LEAST_BUFFER_BYTES:

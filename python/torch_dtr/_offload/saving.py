@@ -2,16 +2,20 @@
 
 It asks for every storage before it writes the first, which would bring them all back at once. So
 its pickler is given a tensor over the offloaded copy, in the place of each.
+
+safetensors takes addresses instead, and those loans end when it has written them.
 """
 
 import functools
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import serialization
 
+from .._kernels.imports import after_import
 from .._native import _C
 
 _TAGGER_PRIORITY = 9  # Before the CPU's.
@@ -19,6 +23,7 @@ _TAGGER_PRIORITY = 9  # Before the CPU's.
 
 @functools.cache
 def install() -> None:
+    after_import("safetensors.torch", _end_loans_after_saving)
     save = serialization._save
     signature = inspect.signature(save)
     if "pickle_module" not in signature.parameters:
@@ -36,6 +41,22 @@ def install() -> None:
     serialization.register_package(
         _TAGGER_PRIORITY, lambda storage: getattr(storage, "_dtr_device", None), lambda *_: None
     )
+
+
+def _end_loans_after_saving(module: types.ModuleType) -> None:
+    """Libraries hold `save_file` under names of their own, so this wraps what that calls."""
+
+    def wrap(serialize: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(serialize)
+        def serialize_and_end_loans(*args: Any, **kwargs: Any) -> Any:
+            result = serialize(*args, **kwargs)
+            _C.end_loans()
+            return result
+
+        return serialize_and_end_loans
+
+    for name in ("serialize", "serialize_file"):
+        setattr(module, name, wrap(getattr(module, name)))
 
 
 def _with_stand_ins(pickle_module: Any, protocol: int) -> Any:
