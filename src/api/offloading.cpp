@@ -42,6 +42,11 @@ bool internal::is_offloadable(const at::Tensor& tensor) {
   return offloadable_storage_of(tensor) != nullptr;
 }
 
+bool internal::disallow_offloading(const at::Tensor& tensor) {
+  const locking::Lock lock;
+  return runtime::Offloadables::disallow(*tensor.unsafeGetTensorImpl());
+}
+
 void internal::end_loans() {
   for (runtime::Runtime* runtime : runtime::Runtime::all()) {
     if (!runtime->offloadables().has_plain_ones() || !checkpoint_tensor::is_intercepting() ||
