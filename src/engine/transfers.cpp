@@ -171,9 +171,10 @@ void Engine::cancel_fetch(Value& value) {
 }
 
 bool Engine::cancel_a_fetch(bool even_if_planned) {
-  const auto found = std::find_if(arriving_.rbegin(), arriving_.rend(), [&](const Value* value) {
-    return value->locks == 0 && (even_if_planned || !policy_->keeps(*value));
-  });
+  const auto found =
+      std::ranges::find_if(arriving_.rbegin(), arriving_.rend(), [&](const Value* value) {
+        return value->locks == 0 && (even_if_planned || !policy_->keeps(*value));
+      });
   if (found == arriving_.rend()) return false;
   cancel_fetch(**found);
   return true;

@@ -11,7 +11,7 @@ namespace {
 engine::Bytes parse_bandwidth(const std::string& text) {
   const auto bytes =
       engine::parse_size(text.ends_with("/s") ? text.substr(0, text.size() - 2) : text);
-  if (bytes.value_or(0) > 0) return *bytes;
+  if (bytes && *bytes > 0) return *bytes;
   throw std::invalid_argument("invalid bandwidth " + logger::excerpt(text) +
                               "; give a size for each second, such as 25GB/s");
 }

@@ -16,7 +16,7 @@ def test_a_loss_takes_under_half_of_its_growth(loss, policy):
     head = Head(loss, torch.bfloat16, DEVICE, tokens=2048, words=256 * BATCH_SCALE)
 
     def step():
-        results = [result.cpu() for result in head.step()[:1] + [head.model[-1].weight.grad]]
+        results = [result.cpu() for result in (head.step()[0], head.model[-1].weight.grad)]
         head.model.zero_grad()
         return results
 

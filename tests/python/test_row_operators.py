@@ -1,4 +1,4 @@
-"""Each operator that may run by rows, against its whole run. Uses an accelerator if there is one."""
+"""Each operator that may run by rows, against its whole run; on an accelerator if there is one."""
 
 import itertools
 import re
@@ -115,7 +115,7 @@ CALLS = {
 }
 
 LAYOUTS = {
-    "contiguous": lambda shape: torch.randn(shape),
+    "contiguous": torch.randn,
     "shifted rows": lambda shape: torch.randn(*shape[:-2], shape[-2] + 1, shape[-1])[..., 1:, :],
     "part of each row": lambda shape: torch.randn(*shape[:-1], shape[-1] + 5)[..., 2:-3],
     "transposed": lambda shape: torch.randn(*shape[:-2], shape[-1], shape[-2]).mT,

@@ -35,7 +35,7 @@ def test_a_loss_fits_any_limit_down_to_little_more_than_its_logits(loss, dtype):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_plan_runs_a_loss_by_rows(loss):
+def test_under_the_planner_a_loss_runs_by_rows_and_layers_are_recomputed(loss):
     head = Head(loss, tokens=256, depth=128)
     want = head.step()
     # The logits fit, and half of the layers' results, which take as much.
@@ -46,9 +46,19 @@ def test_a_plan_runs_a_loss_by_rows(loss):
         assert_same_bits(got, want)
         del got
         head.model.zero_grad()
-    assert run.stats.planned_steps == 1
-    assert run.stats.tiled_ops > 0
+    assert run.stats.recomputed_ops > run.stats.tiled_ops > 0
     assert run.stats.peak_bytes <= limit
+
+
+def test_the_least_limit_counts_on_tiles():
+    head = Head("causal", tokens=256)
+    want, enough = head.step(), limit_at(0.45, head)
+    with budget("min") as run:
+        for _ in range(4):
+            got = head.step()
+    assert_same_bits(got, want)
+    assert run.stats.tiled_ops > 0
+    assert run.stats.limit_bytes <= enough + sum(tensor.nbytes for tensor in got)
 
 
 @pytest.mark.parametrize("policy", ["online", "plan"])

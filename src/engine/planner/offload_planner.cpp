@@ -70,9 +70,10 @@ class OffloadSearch {
       return;
     }
     double hidden = 1;
-    for (; hidden > kLowestPrice; hidden /= 2) {
+    while (hidden > kLowestPrice) {
       consider_price(hidden / 2);
       if (!is_hidden()) break;
+      hidden /= 2;
     }
     double waiting = hidden / 2;
     for (int round = 0; round < kBisections && hidden > kLowestPrice; ++round) {

@@ -133,7 +133,7 @@ class Planned final : public OnlinePolicy {
       engine().add_search_time(
           std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
     }
-    if (!known->has_useful_plan()) return;
+    if (!known->plan || !known->has_useful_plan()) return;
     follower_.start(engine(), known->step, *known->plan);
     outcome_.began_with_plan = true;
     outcome_.completed_plan = known->id;
