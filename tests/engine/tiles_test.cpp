@@ -6,10 +6,9 @@
 namespace dtr::engine::testing {
 namespace {
 
-constexpr auto kCompleted = SimulationResult::Status::kOk;
 constexpr Bytes kLogits = 80'000;
 constexpr Bytes kActivation = 5'000;
-constexpr int kLayers = 24;
+constexpr int kDepth = 24;
 constexpr Nanos kUnit = 1'000'000;
 
 // Layers of varied cost, a head, and a loss that holds three tensors of the logits' size.
@@ -24,7 +23,7 @@ Trace trace_with_a_loss(int steps, bool has_rows = true) {
   for (int step = 0; step < steps; ++step) {
     builder.add(Event::Kind::kStep);
     std::vector<ValueId> saved{builder.call({}, kActivation, kUnit)};
-    for (int layer = 1; layer < kLayers; ++layer) {
+    for (int layer = 1; layer < kDepth; ++layer) {
       saved.push_back(builder.call({saved.back()}, kActivation, (1 + layer % 5 * 7) * kUnit));
     }
     const ValueId logits = builder.call({saved.back()}, kLogits, 100 * kUnit);
@@ -52,7 +51,7 @@ TEST_CASE("by rows a loss needs room for its logits just once") {
   const SimulationOptions options{.limit = 3 * kLogits / 2,
                                   .policy = GENERATE("online", "plan", "auto", "lru", "dtr")};
   const SimulationResult result = simulate(trace_with_a_loss(3), options);
-  CHECK(result.status == kCompleted);
+  CHECK(result.status == SimulationResult::Status::kOk);
   CHECK(result.tiled_ops > 0);
   CHECK(simulate(trace_with_a_loss(3, false), options).status ==
         SimulationResult::Status::kOutOfMemory);
@@ -63,7 +62,8 @@ TEST_CASE("every limit above the least is met, and with room nothing is tiled") 
   const Bytes peak = simulate(trace, {}).peak_bytes;
   const std::string_view policy = GENERATE("online", "plan");
   for (Bytes limit = 3 * kLogits / 2; limit < peak; limit += kLogits / 16) {
-    CHECK(simulate(trace, {.limit = limit, .policy = policy}).status == kCompleted);
+    CHECK(simulate(trace, {.limit = limit, .policy = policy}).status ==
+          SimulationResult::Status::kOk);
   }
   CHECK(simulate(trace, {.limit = peak, .policy = policy}).tiled_ops == 0);
 }
