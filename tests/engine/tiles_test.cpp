@@ -68,14 +68,14 @@ TEST_CASE("every limit above the least is met, and with room nothing is tiled") 
   CHECK(simulate(trace, {.limit = peak, .policy = policy}).tiled_ops == 0);
 }
 
-TEST_CASE("a plan with tiles takes less time than online does") {
+TEST_CASE("a plan tiles a loss that fits, where that is quicker than recomputing layers") {
   const auto run = [](std::string_view policy) {
     return simulate(trace_with_a_loss(6),
-                    {.limit = 3 * kLogits / 2, .policy = policy, .foresight = false});
+                    {.limit = 4 * kLogits + kActivation, .policy = policy, .foresight = false});
   };
   const SimulationResult planned = run("plan");
   CHECK(planned.tiled_ops > 0);
-  CHECK(planned.recompute_cost < run("online").recompute_cost);
+  CHECK(planned.recompute_cost < run("online").recompute_cost / 2);
 }
 
 }  // namespace dtr::engine::testing
