@@ -55,7 +55,8 @@ class _FineTuning(Subject):
 
         self.name = name
         load = transformers.AutoModelForCausalLM.from_pretrained
-        self.model: Any = load(_MODEL, use_cache=False, attn_pdrop=0.0).train()
+        # The loaded weights lie in a mapped file, and would count only once they are read.
+        self.model: Any = copy.deepcopy(load(_MODEL, use_cache=False, attn_pdrop=0.0)).train()
         self.frozen = None if name == "SFT" else copy.deepcopy(self.model).eval()
         torch.manual_seed(0)
         self.tokens = torch.randint(self.model.config.vocab_size, _BATCH)
@@ -80,7 +81,8 @@ class _FineTuning(Subject):
 
         if self.is_chunked:
             parts = (slice(first, first + _CHUNK) for first in range(0, _BATCH[1], _CHUNK))
-            total = sum(checkpoint(score, part, use_reentrant=False) for part in parts)
+            scores = [checkpoint(score, part, use_reentrant=False) for part in parts]
+            total = torch.stack(scores).sum(0)
         else:
             total = score(slice(None))
         is_pair = self.name == "DPO"

@@ -1,6 +1,7 @@
 """Finds the longest sequence on which an unedited Llama 3.1 8B trains with LoRA on one card.
 
-On the stand-in: tests/cuda_stand_in/run .venv/bin/python -m benchmarks.card.longest --card 79
+On the stand-in, with a card large enough to time plain PyTorch too:
+DTR_STAND_IN_CARD_MIB=400000 tests/cuda_stand_in/run .venv/bin/python -m benchmarks.card.longest
 """
 
 import argparse
@@ -17,7 +18,7 @@ from benchmarks.card.llama_8b import Llama8B, Method
 from benchmarks.report import Report, modelled
 
 _K = 1024
-_MOST_K = 256
+_MOST_K = 512
 _STEPS = 7  # Costs are measured in the first three, and then a plan is made.
 
 

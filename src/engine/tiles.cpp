@@ -13,7 +13,10 @@ namespace {
 constexpr Bytes kPartsToTile = 4;
 // Such a call then streams smaller ones too, such as those of a narrower type.
 constexpr Bytes kPartsToStream = 16;
-
+// For a tensor of many times the usual size, a smaller part is enough. Making way for it would
+// evict as many results, and it is too rare for its tiles to cost much.
+constexpr Bytes kOutsize = 16;
+constexpr Bytes kFinerPartsIfOutsize = 4;
 bool is_made_by_rows(const Value& value) {
   if (value.producer == nullptr) return false;
   const Operator& op = *value.producer;
@@ -26,6 +29,9 @@ bool can_be_streamed(const Value& value) { return value.needs_replay() && is_mad
 bool saves_workspace(const RowInfo& rows) {
   return rows.whole_bytes > rows.result_bytes + 2 * rows.scratch_bytes;
 }
+
+// The scratch is an estimate, so a choice that cannot be undone leaves room for twice as much.
+Bytes ample_scratch(const TiledRun& run) { return 2 * run.scratch_bytes; }
 
 Bytes extent_of(std::span<Value* const> inputs, const RowInfo& rows) {
   Bytes extent = std::max(rows.result_bytes, rows.whole_bytes / 2);
@@ -54,6 +60,8 @@ bool Engine::could_fit(Bytes bytes) const {
 // The room is what the limit leaves for the engine's values.
 bool Engine::takes_part_of_the_room(Bytes bytes, Bytes parts) const {
   const Bytes untracked = std::max<Bytes>(backend_.bytes_in_use() - resident_bytes_, 0);
+  const Bytes usual = recomputable_bytes_ / std::max<Bytes>(operator_count_, 1);
+  if (bytes / kOutsize > usual) parts *= kFinerPartsIfOutsize;
   return bytes > (limit_ - untracked) / parts;
 }
 
@@ -68,7 +76,7 @@ bool Engine::is_too_large(std::span<Value* const> inputs, const RowInfo& rows) {
   const TiledRun chain = find_chain(inputs, rows, nullptr);
   Bytes bytes = rows.whole_bytes + missing_bytes(chain.sources);
   for (const TiledRun::Streamed& streamed : chain.streamed) bytes += streamed.value->bytes;
-  return !fits(chain.streamed.empty() ? bytes : bytes + chain.scratch_bytes);
+  return !fits(chain.streamed.empty() ? bytes : bytes + ample_scratch(chain));
 }
 
 Way Engine::choose_way(std::span<Value* const> inputs, std::uint64_t signature,
@@ -113,7 +121,7 @@ void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature,
 void Engine::begin_tiles(std::span<Value* const> inputs, std::uint64_t signature,
                          CallByRows& call) {
   if (call.way != Way::kByTiles) return;
-  const Bytes needed = call.rows.result_bytes + call.run.scratch_bytes;
+  const Bytes needed = call.rows.result_bytes + ample_scratch(call.run);
   const auto planned = policy_->planned_way(signature);
   Value* donor = nullptr;
   if (call.overwrites < 0 && (planned == Way::kOverAnInput || !fits(needed) || tiles_everything_)) {
@@ -179,7 +187,7 @@ TiledRun Engine::find_chain_that_fits(std::span<Value* const> inputs, const RowI
                                      takes_part_of_the_room(source->bytes, kPartsToStream);
       if (could_be_streamed && (latest == nullptr || source->id > latest->id)) latest = source;
     }
-    if (latest == nullptr || could_fit(source_bytes + fresh_bytes + run.scratch_bytes)) return run;
+    if (latest == nullptr || could_fit(source_bytes + fresh_bytes + ample_scratch(run))) return run;
     try_evict(*latest);
   }
 }
@@ -235,7 +243,7 @@ void Engine::take_buffer_of(Value& donor, TiledRun& run) {
 
 bool Engine::replay_by_tiles(Operator& op, TiledRun& run) {
   const Bytes bytes = op.outputs[0].bytes;
-  const Bytes needed = bytes + run.scratch_bytes;
+  const Bytes needed = bytes + ample_scratch(run);
   const bool is_in_place = op.outputs[0].overwrites >= 0;
   if (is_in_place && run.streamed.empty()) return replay(op);
   run.donor = nullptr;

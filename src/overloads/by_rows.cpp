@@ -20,6 +20,7 @@ using replay::TileChain;
 constexpr Bytes kLeastBytesToTile = Bytes{256} << 10;
 // Tiles take this part of a tensor's size in all, but no more than keeps a device busy.
 constexpr Bytes kScratchParts = 8;
+constexpr Bytes kTilesAtOnce = 12;  // In a usual chain, with the kernels' temporary ones.
 constexpr Bytes kMostScratchOnCpu = Bytes{32} << 20;
 constexpr Bytes kMostScratchOnAccelerator = Bytes{768} << 20;
 
@@ -61,6 +62,18 @@ bool writes_simply(const Call& call, const RowLayout& layout) {
          std::cmp_equal(target.impl().dim(), layout.leading.size() + 1);
 }
 
+bool is_usual_float(c10::ScalarType type) {
+  return type == c10::kFloat || type == c10::kBFloat16 || type == c10::kHalf ||
+         type == c10::kDouble;
+}
+
+// Others, such as float8 and uint16, have few kernels and no rules of promotion.
+bool has_usual_type(const Argument& argument) {
+  const c10::ScalarType type = argument.tensor().scalar_type();
+  return is_usual_float(type) || type == c10::kBool || type == c10::kByte ||
+         (c10::isIntegralType(type, /*includeBool=*/false) && c10::isSignedType(type));
+}
+
 // Undefined unless it is a floating-point type, which rules out errors such as division by zero.
 c10::ScalarType type_of_result(const Call& call, const RowRule& rule) {
   c10::ScalarType type = call.tensors.front().tensor().scalar_type();
@@ -74,7 +87,7 @@ c10::ScalarType type_of_result(const Call& call, const RowRule& rule) {
   if (rule.type != RowRule::kAbsent && !call.values[rule.type].isNone())
     type = call.values[rule.type].toScalarType();
   if (call.info.name.ends_with("softmax") && call.values[2].toBool()) type = c10::kFloat;
-  return c10::isFloatingType(type) ? type : c10::ScalarType::Undefined;
+  return is_usual_float(type) ? type : c10::ScalarType::Undefined;
 }
 
 std::int64_t width_of_result(const Call& call, const RowLayout& layout) {
@@ -119,6 +132,18 @@ std::unique_ptr<replay::OperatorRecipe> describe(const Call& call, const Circums
   return recipe;
 }
 
+// Copies keep even the strides of dimensions of size 1, by which a later product chooses its
+// kernel.
+void keep_strides(const Call& call, const at::Tensor& result) {
+  const c10::TensorImpl& source = call.tensors.front().impl();
+  const bool is_copy = call.info.name == "aten::clone" || call.info.name == "aten::_to_copy";
+  const c10::IValue& format = call.values.back();
+  if (is_copy && source.is_contiguous() &&
+      (format.isNone() || format.toMemoryFormat() == c10::MemoryFormat::Preserve)) {
+    result.unsafeGetTensorImpl()->set_sizes_and_strides(source.sizes(), source.strides());
+  }
+}
+
 TileChain::Input plain_input(const Argument& argument, c10::Device device) {
   if (argument.shape_only || device.is_meta())
     return {device::borrow_storage(nullptr, argument.storage_bytes(), device)};
@@ -135,7 +160,7 @@ engine::RowInfo describe_rows(const Call& call, const Circumstances& at) {
   if (rule == nullptr || at.capturing || !(is_any_size || may_be_large(call, *rule))) return {};
   c10::SmallVector<TensorArgument, 4> tensors;
   for (const Argument& argument : call.tensors) {
-    if (!is_ordinary(argument.impl()) || !argument.is_on(at.device) ||
+    if (!is_ordinary(argument.impl()) || !argument.is_on(at.device) || !has_usual_type(argument) ||
         c10::impl::cow::is_cow_data_ptr(argument.storage()->_mutable_data_ptr_no_checks()) ||
         checkpoint_tensor::ByteRange::viewed_by(argument.impl()).end > argument.storage_bytes()) {
       return {};
@@ -169,13 +194,17 @@ engine::RowInfo describe_rows(const Call& call, const Circumstances& at) {
   const Bytes result = layout->rows * width * static_cast<Bytes>(c10::elementSize(type));
   Bytes extent = result;
   for (const Argument& argument : call.tensors) extent = std::max(extent, bytes_of(argument));
-  if (extent < kLeastBytesToTile && !is_any_size) return {};
+  const Bytes least_tile =
+      layout->least_rows * layout->width *
+      std::max<Bytes>(sizeof(float), static_cast<Bytes>(c10::elementSize(type)));
+  const Bytes most_scratch = at.device.is_cpu() ? kMostScratchOnCpu : kMostScratchOnAccelerator;
+  const Bytes scratch =
+      std::max(std::min(extent / kScratchParts, most_scratch), kTilesAtOnce * least_tile);
+  if ((extent < kLeastBytesToTile || scratch > extent) && !is_any_size) return {};
   const bool is_plain_already = call.info.is_mutable && !call.tensors.front().is_recomputable();
-  return {
-      .scratch_bytes = std::min(extent / kScratchParts + 1,
-                                at.device.is_cpu() ? kMostScratchOnCpu : kMostScratchOnAccelerator),
-      .result_bytes = width == layout->width && !is_plain_already ? result : 0,
-      .whole_bytes = call.info.is_mutable ? 0 : result + workspace_of(call, at, *rule, type)};
+  return {.scratch_bytes = scratch,
+          .result_bytes = width == layout->width && !is_plain_already ? result : 0,
+          .whole_bytes = call.info.is_mutable ? 0 : result + workspace_of(call, at, *rule, type)};
 }
 
 int gradient_depth_of(const Call& call) {
@@ -249,6 +278,7 @@ FirstRun run_by_rows(Call& call, const Circumstances& at, const engine::CallByRo
     if (at.device.is_cpu())
       at.runtime.call_statistics().add_timing(at.signature, tiler.time_of_last_call());
   }
+  if (!call.info.is_mutable) keep_strides(call, results.front());
   const locking::Unlocked unlocked;  // The stack's tensors may have Python objects.
   if (call.info.is_mutable) results = {call.tensors.front().tensor()};
   const std::span<c10::IValue> given = call.kernel(&results);

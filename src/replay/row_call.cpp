@@ -138,7 +138,8 @@ RowCall::Tensors RowCall::call_kernel(Tensors tiles, std::int64_t rows) const {
 // The real kernel reduces the rows' losses, so that it adds them in its own order.
 RowCall::Tensors RowCall::finish(Tensors gathered, const at::Tensor& labels) const {
   if (layout_.rule->kind != Kind::kLoss) return gathered;
-  const at::Tensor ignored = labels.eq(recipe_.arguments[kIgnoredLabel].toInt()).to(at::kLong);
+  const at::Tensor ignored =
+      labels.to(at::kLong).eq(recipe_.arguments[kIgnoredLabel].toInt()).to(at::kLong);
   auto [loss, count] =
       at::nll_loss_forward(gathered[0].neg().view({-1, 1}), ignored, std::nullopt,
                            recipe_.arguments[kReduction].toInt(), /*ignore_index=*/1);

@@ -32,9 +32,10 @@ bool is_in_order(const TensorArgument& tensor) {
   for (std::size_t d = tensor.layout.size(); d-- > 0;) {
     const std::int64_t size = tensor.layout.size_at(d);
     const std::int64_t stride = tensor.layout.stride_at(d);
-    if (size == 1 || stride == 0) continue;
+    if (stride == 0) continue;
+    // Even a dimension of size 1 can make a result channels-last.
     if (stride < extent) return false;
-    extent = size * stride;
+    if (size > 1) extent = size * stride;
   }
   return true;
 }
@@ -130,6 +131,8 @@ bool RowLayout::add_operand(const TensorArgument& tensor) {
     return is_elementwise || (rule->dim == RowRule::kAbsent && tensor.place.argument > 0);
 
   if (sizes.size() > leading.size() + 1 || !is_in_order(tensor)) return false;
+  // Otherwise a sum may go through several rows at once, and add in another order.
+  if (rule->reduces && (strides.back() != 1 || std::ranges::count(strides, 0) > 0)) return false;
   operand.role = Operand::Role::kRows;
   const std::size_t missing = leading.size() + 1 - sizes.size();
   for (std::size_t d = 0; d < leading.size(); ++d) {

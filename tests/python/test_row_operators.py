@@ -118,10 +118,13 @@ LAYOUTS = {
     "contiguous": torch.randn,
     "shifted rows": lambda shape: torch.randn(*shape[:-2], shape[-2] + 1, shape[-1])[..., 1:, :],
     "part of each row": lambda shape: torch.randn(*shape[:-1], shape[-1] + 5)[..., 2:-3],
+    "second axis last": lambda shape: torch.randn(shape[0], *shape[2:], shape[1]).movedim(-1, 1),
+    "expanded columns": lambda shape: torch.randn(*shape[:-1], 1).expand(shape),
+    "expanded rows": lambda shape: torch.randn(*shape[:-2], 1, shape[-1]).expand(shape),
     "transposed": lambda shape: torch.randn(*shape[:-2], shape[-1], shape[-2]).mT,
 }
 # The larger ones are shared among threads.
-SHAPES = [(53, 9), (97, 1031), (2, 51, 257), (192, 704), (3, 64, 128)]
+SHAPES = [(53, 9), (97, 1031), (2, 51, 257), (192, 704), (1, 64, 128), (2, 1, 50, 64)]
 TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
@@ -136,7 +139,7 @@ def call(name, arguments):
     operator = getattr(getattr(aten, packet), overload or "default")
     has_options = isinstance(arguments[-1], dict)
     result = operator(*arguments[:-1], **arguments[-1]) if has_options else operator(*arguments)
-    return tree_map(lambda tensor: tensor.cpu(), result)
+    return tree_map(lambda tensor: (tensor.cpu(), tensor.stride()), result)
 
 
 def test_every_rule_is_tried_here():

@@ -34,6 +34,16 @@ def test_a_loss_fits_any_limit_down_to_little_more_than_its_logits(loss, dtype):
     assert run.stats.tiled_ops > 0
 
 
+def test_no_limit_is_refused_where_a_second_tensor_only_just_fits():
+    head = Head("causal")
+    resting, logits = limit_at(0, head), 2 * 96 * 2048 * 4
+    for percent in range(190, 240):
+        head.model.zero_grad()
+        with budget(resting + logits * percent // 100, policy="online") as run:
+            head.step()
+        assert run.stats.tiled_ops > 0
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 def test_under_the_planner_a_loss_runs_by_rows_and_layers_are_recomputed(loss):
     head = Head(loss, tokens=256, depth=128)
@@ -122,6 +132,23 @@ def test_a_bad_label_is_an_error_of_its_own_call(pick):
         got = pick(scores, labels).detach()
     assert_same_bits(got, pick(x.log_softmax(-1), labels).detach())
     assert run.stats.tiled_ops > 0
+
+
+def test_labels_of_one_byte_are_not_taken_for_the_ignored_one():
+    x, labels = torch.randn(256, 300, requires_grad=True), torch.arange(256).byte()
+    with tile_everything(device="cpu") as run:
+        got = F.cross_entropy(x, labels).detach()
+    assert run.stats.tiled_ops > 0
+    assert_same_bits(got, F.cross_entropy(x, labels).detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16], ids=str)
+def test_casts_of_rare_types_run_whole(dtype):
+    x = torch.rand(512, 512).mul(9).to(dtype)
+    with tile_everything(device="cpu") as run:
+        got = x.clone().float()
+    assert run.stats.tiled_ops == 0
+    assert_same_bits(got, x.float())
 
 
 def test_a_result_that_was_born_evicted_outlasts_a_change_of_its_input():
