@@ -102,6 +102,9 @@ void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature,
   if (way == Way::kByTiles) {
     const Value* written = call.overwrites < 0 ? nullptr : inputs[call.overwrites];
     call.run = find_chain_that_fits(inputs, call.rows, written);
+  } else {
+    // Even a result that is born evicted takes a tile, to find its type and its errors.
+    find_chain_that_fits(inputs, {.scratch_bytes = call.rows.scratch_bytes}, nullptr);
   }
   for (Value* input : inputs) lock(*input);
   if (way == Way::kByTiles) {

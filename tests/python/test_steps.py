@@ -74,7 +74,7 @@ def test_an_optimizer_records_nothing_though_its_gradients_are_from_before_the_b
 def test_a_step_is_refused_only_above_its_true_slowdown(iteration):
     model = network(30).to("meta")
     x = torch.empty(META_ROWS, WIDTH, device="meta")
-    activations = 36 if iteration is gradient_penalty else 4.6
+    activations = 34 if iteration is gradient_penalty else 4.6
 
     def slowdown(max_slowdown):
         model.zero_grad()
