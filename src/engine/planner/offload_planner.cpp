@@ -7,9 +7,9 @@
 namespace dtr::engine::planner {
 namespace {
 
-constexpr Nanos kUsualAttempts = 12;
+constexpr Nanos kUsualAttempts = 15;
 constexpr double kLowestPrice = 1.0 / 64;
-constexpr int kBisections = 3;
+constexpr int kBisections = 6;
 constexpr Nanos kHiddenWaitParts = 16;
 // Even a hidden transfer takes a little from the step: it needs the memory's bandwidth, or a core.
 constexpr Nanos kTollParts = 32;
