@@ -26,9 +26,21 @@ Compactor::Compactor(engine::Engine& engine, device::Accelerator& device, Bytes 
       segments_(device.cache().segments_for(request)) {
   DTR_REQUIRE(locking::is_locked());
   const auto stream = device.current_stream();
+  std::vector<Address> being_stored;
+  Bytes spare_bytes = 0;
   for (engine::Value* value : engine.values()) {
     if (!engine.can_move(*value) || Slot::of(*value).stream != stream) continue;
-    movable_.emplace(address_of(Slot::of(*value).buffer()), value);
+    const Address address = address_of(Slot::of(*value).buffer());
+    movable_.emplace(address, value);
+    if (engine.is_being_stored(*value)) {
+      being_stored.push_back(address);
+    } else if (engine.is_spare(*value)) {
+      spare_bytes += value->bytes;
+    }
+  }
+  // Clearing such a block would wait for the link, so it stays while others can make way.
+  if (spare_bytes >= request) {
+    for (const Address address : being_stored) movable_.erase(address);
   }
   for (device::Segment& segment : segments_) {
     for (Block& block : segment.blocks) {
