@@ -60,7 +60,7 @@ bool Engine::could_fit(Bytes bytes) const {
 // The room is what the limit leaves for the engine's values.
 bool Engine::takes_part_of_the_room(Bytes bytes, Bytes parts) const {
   const Bytes untracked = std::max<Bytes>(backend_.bytes_in_use() - resident_bytes_, 0);
-  const Bytes usual = recomputable_bytes_ / std::max<Bytes>(operator_count_, 1);
+  const Bytes usual = recomputable_bytes_ / std::max<Bytes>(static_cast<Bytes>(operator_count_), 1);
   if (bytes / kOutsize > usual) parts *= kFinerPartsIfOutsize;
   return bytes > (limit_ - untracked) / parts;
 }

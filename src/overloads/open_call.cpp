@@ -47,7 +47,7 @@ FirstRun OpenCall::run() {
     runtime_.ledger().begin_tiles(inputs_, circumstances_.signature, *by_rows_);
     way_ = by_rows_->way;
   }
-  if (way_ == engine::Way::kWhole) return run_kernel(call_, circumstances_, recording);
+  if (!by_rows_ || way_ == engine::Way::kWhole) return run_kernel(call_, circumstances_, recording);
   FirstRun run = run_by_rows(call_, circumstances_, *by_rows_, inputs_, recording, running_);
   end_tiles(/*has_run=*/true);
   return run;
@@ -229,7 +229,7 @@ void OpenCall::finish(FirstRun& run) {
   if (runtime_.engine().is_traced()) call_.tensors.list_plain(info.constant_positions);
 
   if (recording_ && verdict_ == Verdict::kRecorded) {
-    complete_recording(found, run, info);
+    complete(*recording_, found, run, info);
   } else {
     runtime_.ledger().end_call(inputs_, {}, info, {}, nullptr, way_ == engine::Way::kWhole);
     stage_ = Stage::kEnded;
@@ -245,12 +245,13 @@ void OpenCall::finish(FirstRun& run) {
   runtime_.census().after_call(cost);
 }
 
-void OpenCall::complete_recording(const NewResults& found, FirstRun& run, engine::CallInfo& info) {
+void OpenCall::complete(Recording& recording, const NewResults& found, FirstRun& run,
+                        engine::CallInfo& info) {
   const int gradient_depth = from_gradients_ ? gradient_depth_of(call_) : 0;
   if (gradient_depth > 0) runtime_.note_recorded_gradient();
-  recording_->complete(found, run.results, info, way_, gradient_depth);
+  recording.complete(found, run.results, info, way_, gradient_depth);
   stage_ = Stage::kEnded;
-  recording_->copy_exposed_inputs();
+  recording.copy_exposed_inputs();
 }
 
 // Returns what a replay is expected to take.

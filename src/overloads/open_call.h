@@ -36,7 +36,8 @@ class OpenCall {
   void unlock_inputs();
   void begin_overwriting();
   void end_tiles(bool has_run);
-  void complete_recording(const NewResults& found, FirstRun& run, engine::CallInfo& info);
+  void complete(Recording& recording, const NewResults& found, FirstRun& run,
+                engine::CallInfo& info);
 
   engine::Nanos learn_cost(FirstRun& run, Bytes result_bytes);
   void pack_low(const NewResults& unadopted);

@@ -14,8 +14,8 @@ constexpr Nanos kLayerCost = 1'000'000'000;
 // Each step reads the weights in order and back again, and writes them if they are trained.
 Trace trace_with_weights(int steps, bool trained) {
   TraceBuilder builder;
-  std::vector<ValueId> weights;
-  for (int i = 0; i < kLayers; ++i) weights.push_back(builder.offloadable(kWeight));
+  std::vector<ValueId> weights(kLayers);
+  for (ValueId& weight : weights) weight = builder.offloadable(kWeight);
   for (int step = 0; step < steps; ++step) {
     builder.add(Event::Kind::kStep);
     for (const ValueId weight : weights) builder.call({weight}, 0, kLayerCost);
@@ -37,7 +37,7 @@ TEST_CASE("a constant is stored again only after it has been written") {
   REQUIRE(frozen.status == kCompleted);
   CHECK(frozen.offloaded_bytes <= kLayers * kWeight);
   CHECK(simulate(trace_with_weights(4, true), options).offloaded_bytes >=
-        4 * (kLayers - 5) * kWeight);
+        4 * kWeight * (kLayers - 5));
 }
 
 TEST_CASE("constants fit only as far as the link holds them") {
