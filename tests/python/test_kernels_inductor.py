@@ -42,7 +42,7 @@ def test_compiled_blocks_follow_a_plan_that_the_simulator_repeats(tmp_path):
     def prepare():
         model = make_model()
         compile_blocks(model, "inductor")
-        return lambda: [*train(model, steps=6), *model_state(model)]
+        return lambda: [*train(model, steps=10), *model_state(model)]
 
     log = tmp_path / "steps.log"
     stats = assert_exact_under_limit(prepare, share=0.35, log=log)

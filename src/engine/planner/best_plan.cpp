@@ -36,8 +36,4 @@ std::optional<Plan> make_best_plan(const Step& step, Bytes limit, const Link& li
   return best;
 }
 
-Nanos time_for_best_plan(const Step& step, Bytes limit, const Link& link, Effort effort) {
-  return planning_time(step, link, effort) * (sizes_to_tile(step, limit).empty() ? 1 : 2);
-}
-
 }  // namespace dtr::engine::planner

@@ -9,6 +9,5 @@
 namespace dtr::engine::planner {
 
 std::optional<Plan> make_best_plan(const Step& step, Bytes limit, const Link& link, Effort effort);
-Nanos time_for_best_plan(const Step& step, Bytes limit, const Link& link, Effort effort);
 
 }  // namespace dtr::engine::planner

@@ -168,8 +168,7 @@ KnownStep* KnownSteps::predict(std::uint64_t signature, Bytes untracked, Bytes l
 bool KnownSteps::should_plan(const KnownStep& known) const {
   if (known.effort == Effort::kFull || known.online_cost == 0) return false;
   return !thrifty_ || (known.sightings > 1 &&
-                       known.credit >= time_for_best_plan(known.step, known.limit, known.link,
-                                                          next_effort(known)));
+                       known.credit >= planning_time(known.step, known.link, next_effort(known)));
 }
 
 void KnownSteps::plan(KnownStep& known) const {
