@@ -23,7 +23,9 @@ def limit_at(share, head):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_loss_fits_any_limit_down_to_little_more_than_its_logits(loss, dtype):
+def test_a_loss_fits_any_limit_down_to_little_more_than_its_logits(loss, dtype, monkeypatch):
+    # On a CPU without bf16 instructions, oneDNN's product also needs its result in float32.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     head = Head(loss, dtype, tokens=256)
     want = head.step()
     for share in (0.9, 0.8, 0.7, 0.6, 0.5, 0.4):
