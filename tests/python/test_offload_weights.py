@@ -6,8 +6,10 @@ import io
 import json
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -281,6 +283,13 @@ def test_a_write_reaches_later_steps_and_no_earlier_result(write, tmp_path):
     assert run.stats.offloaded_bytes >= WEIGHTS
 
 
+def wait_until_gone(thread):
+    """join() returns a moment before the system's thread ends, which is what ends its loans."""
+    thread.join()
+    while Path(f"/proc/self/task/{thread.native_id}").exists():
+        time.sleep(0.001)
+
+
 def test_a_weight_stays_while_an_array_a_pin_or_a_thread_has_it(tmp_path):
     model = dtr.offload(make_model())
     weights = list(model.parameters())
@@ -300,7 +309,7 @@ def test_a_weight_stays_while_an_array_a_pin_or_a_thread_has_it(tmp_path):
         model(make_batch())
         may_end.set()
         assert [dtr.is_evicted(weight) for weight in weights[:4]] == [False, False, False, True]
-        thread.join()
+        wait_until_gone(thread)
         del array
         model(make_batch())
         assert [dtr.is_evicted(weight) for weight in weights[:4]] == [True, False, True, True]
