@@ -2,6 +2,7 @@
 
 import subprocess
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch._inductor import config, output_code
 
 import torch_dtr as dtr
 from examples.compiled_blocks import compile_blocks, make_model, train
-from torch_dtr._kernels import fallback
+from torch_dtr._kernels import fallback, inductor
 from torch_dtr._kernels.cpp_source import read_cpp_kernel
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -137,6 +138,20 @@ def test_code_that_is_not_understood_stays_right_with_one_warning(monkeypatch):
     assert_same_bits(results[1], compiled(x.cos()))
     (warning,) = (w for w in caught if "torch_dtr" in str(w.message))
     assert "which is not known" in str(warning.message)
+
+
+def test_an_interrupt_while_a_graph_is_read_spoils_no_later_call():
+    compiled, x = torch.compile(sine_and_more), torch.randn(64, 64)
+    want = compiled(x.cos())
+    with budget(None):
+        with (
+            mock.patch.object(inductor, "rebuild_call", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            compiled(x.cos())
+        result = compiled(x.cos())
+        assert dtr.evict(result)
+        assert_same_bits(result, want)
 
 
 def test_a_warm_cache_serves_and_holds_nothing_of_ours(tmp_path, monkeypatch):

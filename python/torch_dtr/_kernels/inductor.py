@@ -31,21 +31,25 @@ def hook_compiled_graphs(module: ModuleType) -> None:
 
 
 class _Forms:
-    def __init__(self, original: BoxedCall) -> None:
-        self.original = self.replayable = original
+    def __init__(self, original: BoxedCall, replayable: BoxedCall) -> None:
+        self.original, self.replayable = original, replayable
 
     def __call__(self, inputs: list[Any]) -> Any:
         return self.replayable(inputs) if _C.is_intercepting() else self.original(inputs)
 
 
 def _add_second_form(graph: Any) -> None:
+    """An interrupt leaves the graph as it was, so that the next call starts over."""
+    original = None
     try:
-        if graph.current_callable is None or isinstance(graph.current_callable, _Forms):
-            return
-        forms = graph.current_callable = _Forms(graph.current_callable)
-        is_backward = bool(graph.fx_kwargs.get("is_backward"))
-        forms.replayable = _rebuild(forms.original, graph.source_code, is_backward)
+        original = graph.current_callable
+        if original is not None and not isinstance(original, _Forms):
+            is_backward = bool(graph.fx_kwargs.get("is_backward"))
+            replayable = _rebuild(original, graph.source_code, is_backward)
+            graph.current_callable = _Forms(original, replayable)
     except Exception as error:
+        if original is not None:
+            graph.current_callable = _Forms(original, original)
         warn_once("the results of a compiled graph", error)
 
 
