@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,17 +98,20 @@ def test_threads_update_shared_weights_without_a_lock(writers_have_budgets):
             with scope:
                 grads = torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
                 for parameter, grad in zip(model.parameters(), grads, strict=True):
-                    parameter.data.sub_(grad, alpha=0.05)
+                    parameter.data.sub_(grad, alpha=0.1)
 
-    def decay():
+    def jiggle():
+        """Each write undoes the last, as their number depends on the machine's speed."""
+        factors = itertools.cycle([0.9999, 1 / 0.9999])
         with scope if writers_have_budgets else contextlib.nullcontext():
             while not stop.wait(0.002):
+                factor = next(factors)
                 for parameter in model.parameters():
-                    parameter.data.mul_(0.9999)
+                    parameter.data.mul_(factor)
 
     first_loss = loss_of(model(x)).item()
     with scope as run, ThreadPoolExecutor(3) as pool:
-        writer, trainers = pool.submit(decay), [pool.submit(train) for _ in range(2)]
+        writer, trainers = pool.submit(jiggle), [pool.submit(train) for _ in range(2)]
         try:
             [trainer.result() for trainer in trainers]
         finally:
