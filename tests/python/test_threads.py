@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,18 +99,24 @@ def test_threads_update_shared_weights_without_a_lock(writers_have_budgets):
                 for parameter, grad in zip(model.parameters(), grads, strict=True):
                     parameter.data.sub_(grad, alpha=0.1)
 
-    def jiggle():
-        """Each write undoes the last, as their number depends on the machine's speed."""
-        factors = itertools.cycle([0.9999, 1 / 0.9999])
+    # A result stays if its weight was written meanwhile. So the writer goes at the trainers' pace:
+    # by a clock, it would spoil more results on a slow machine than the limit has room for.
+    is_due = threading.Event()
+    for layer in model[::8]:
+        layer.register_forward_hook(lambda *_: is_due.set())
+        layer[0].weight.register_hook(lambda _: is_due.set())
+
+    def decay():
         with scope if writers_have_budgets else contextlib.nullcontext():
-            while not stop.wait(0.002):
-                factor = next(factors)
-                for parameter in model.parameters():
-                    parameter.data.mul_(factor)
+            while not stop.is_set():
+                if is_due.wait(0.1):
+                    is_due.clear()
+                    for parameter in model.parameters():
+                        parameter.data.mul_(0.9999)
 
     first_loss = loss_of(model(x)).item()
     with scope as run, ThreadPoolExecutor(3) as pool:
-        writer, trainers = pool.submit(jiggle), [pool.submit(train) for _ in range(2)]
+        writer, trainers = pool.submit(decay), [pool.submit(train) for _ in range(2)]
         try:
             [trainer.result() for trainer in trainers]
         finally:
