@@ -21,12 +21,16 @@ _SELECTIVE = "selective checkpoint"
 _HALVINGS = 6
 
 # What selective checkpointing keeps: the usual choice, the results of the costly operators.
-_COSTLY_OPERATORS = [
+COSTLY_OPERATORS = [
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
     torch.ops.aten.bmm.default,
+    torch.ops.aten._grouped_mm.default,
     torch.ops.aten.convolution.default,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
 ]
 
 
@@ -76,7 +80,7 @@ def _checkpointing_peers(training: Training, report: Report) -> dict[str, tuple[
         for label, count in [(_ENOUGH, enough), (_EVERY, blocks)]
     }
     selective = training.checkpointing(
-        context_fn=partial(create_selective_checkpoint_contexts, _COSTLY_OPERATORS)
+        context_fn=partial(create_selective_checkpoint_contexts, COSTLY_OPERATORS)
     )
     try:
         peers[_SELECTIVE] = selective, training.peak_bytes(selective)

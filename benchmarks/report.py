@@ -49,9 +49,9 @@ class Report:
     def markdown(self) -> str:
         return "\n\n".join(_table(rows) for rows in (self.rows, self.checks) if rows)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, hardware: str | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        record = {"arguments": sys.argv[1:], "machine": machine(), **asdict(self)}
+        record = {"arguments": sys.argv[1:], "machine": hardware or machine(), **asdict(self)}
         path.write_text(json.dumps(record, indent=1) + "\n")
 
 

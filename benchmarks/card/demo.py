@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from benchmarks.card import memory, stand_in
+from benchmarks.card.choice import find_a_card
 from benchmarks.card.memory import GIB
 from benchmarks.card.recipes import RECIPES
 from benchmarks.card.training import (
@@ -24,7 +25,8 @@ from benchmarks.report import Report, modelled
 
 def run(model: str, tiny: bool, steps: int, card_bytes: int) -> int:
     """The exit status is 0 if plain PyTorch did not fit, "auto" trained, and no value differed."""
-    _find_a_card(card_bytes)
+    settings = {"DTR_STAND_IN_CARD_MIB": str(card_bytes >> 20)}
+    find_a_card(settings, advice="Without --device, the demo runs on the CPU.")
     card = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     print(f"Training {model} in bf16 on random data: {card}", flush=True)
     if stand_in.IN_USE:
@@ -51,17 +53,6 @@ def run(model: str, tiny: bool, steps: int, card_bytes: int) -> int:
         print(stand_in.CAVEAT)
         return 0
     return _check_values(job)
-
-
-def _find_a_card(card_bytes: int) -> None:
-    """Where there is no GPU, this does not return."""
-    if torch.cuda.is_available():
-        return
-    if stand_in.IN_USE:
-        sys.exit("error: torch sees no device on the CUDA stand-in; is CUDA_VISIBLE_DEVICES empty?")
-    if reason := stand_in.why_unavailable():
-        sys.exit(f"error: there is no GPU. {reason}\nWithout --device, the demo runs on the CPU.")
-    stand_in.restart(card_bytes)
 
 
 def _limit_memory(card_bytes: int) -> int:

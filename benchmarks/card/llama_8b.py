@@ -12,32 +12,49 @@ from benchmarks.card import memory, recipes, stand_in
 Method = Callable[[], AbstractContextManager[Any]]
 
 
+def config(**changes: Any) -> Any:
+    """That of Llama 3.1 8B, but for `changes`."""
+    import transformers
+
+    settings: dict[str, Any] = {
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 1 << 20,
+        "use_cache": False,
+    }
+    return transformers.LlamaConfig(**settings | changes)
+
+
+def with_lora(model: Any, float32_adapters: bool) -> Any:
+    """Freezes the model, and gives each of its linear layers an adapter of rank 16."""
+    import peft
+
+    adapters = peft.LoraConfig(r=16, target_modules="all-linear")
+    with recipes.DEVICE:
+        return peft.get_peft_model(model, adapters, autocast_adapter_dtype=float32_adapters)
+
+
 class Llama8B:
     """In bf16 on the card, with fused AdamW. Fewer `layers` make it quicker to try."""
 
-    def __init__(self, lora: bool, layers: int = 32) -> None:
-        import peft
+    def __init__(self, lora: bool, layers: int = 32, clips_gradients: bool = False) -> None:
         import transformers
 
-        config = transformers.LlamaConfig(
-            vocab_size=128256,
-            hidden_size=4096,
-            intermediate_size=14336,
-            num_hidden_layers=layers,
-            num_attention_heads=32,
-            num_key_value_heads=8,
-            max_position_embeddings=1 << 20,
-            use_cache=False,
-        )
         with recipes.DEVICE:
-            model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-            self.blocks = list(model.model.layers)
-            if lora:
-                adapters = peft.LoraConfig(r=16, target_modules="all-linear")
-                model = peft.get_peft_model(model, adapters, autocast_adapter_dtype=False)
+            model: Any = transformers.AutoModelForCausalLM.from_config(
+                config(num_hidden_layers=layers), dtype=torch.bfloat16
+            )
+        self.blocks = list(model.model.layers)
+        if lora:
+            model = with_lora(model, float32_adapters=False)
         self.model = model.train()
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(trained, fused=True)
+        self._trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(self._trained, fused=True)
+        self._clips_gradients = clips_gradients
 
     def step(self, method: Method, length: int) -> float:
         """Returns its seconds."""
@@ -47,6 +64,8 @@ class Llama8B:
         try:
             with method():
                 self.model(tokens, labels=tokens).loss.backward()
+                if self._clips_gradients:
+                    torch.nn.utils.clip_grad_norm_(self._trained, max_norm=1)
                 self.optimizer.step()
         finally:
             self.optimizer.zero_grad()

@@ -28,8 +28,7 @@ def _fails(llama: Llama8B, method: Method, length_k: int) -> bool:
         for _ in range(2):
             llama.step(method, length_k * _K)
     except torch.OutOfMemoryError:
-        # The failed backward pass has left work in autograd's queue, which the next one drops.
-        torch.ones(1, device="cuda", requires_grad=True).sum().backward()
+        memory.drop_failed_backward_pass()
         return True
     return False
 

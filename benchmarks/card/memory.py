@@ -15,6 +15,11 @@ def release_cache() -> None:
     torch.cuda.empty_cache()
 
 
+def drop_failed_backward_pass() -> None:
+    """A failed backward pass leaves work in autograd's queue, which the next one drops."""
+    torch.ones(1, device="cuda", requires_grad=True).sum().backward()
+
+
 def available_bytes() -> int:
     """The most that PyTorch's allocator could reserve."""
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()

@@ -3,6 +3,7 @@
 Each imports its library itself, since that takes seconds.
 """
 
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -54,6 +55,11 @@ def on_card(make_recipe: MakeRecipe, batch_size: int) -> Workload:
     with DEVICE:  # Initializes the weights there, which is far quicker.
         recipe = make_recipe(batch_size)
     return Workload(recipe, DEVICE, torch.bfloat16)
+
+
+def changing_lengths(shortest: int, longest: int) -> list[int]:
+    """Each length once, in a fixed random order. The longest is first, as it sets the peak."""
+    return [longest, *random.Random(0).sample(range(shortest, longest), longest - shortest)]
 
 
 def _images(count: int, side: int, classes: int) -> Batch:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,6 +15,8 @@ CAVEAT = (
     "This is the CUDA stand-in, not a GPU. PyTorch's allocator and the rest of its host code are "
     "real,\nbut kernels do nothing: values are not checked, and times are modelled."
 )
+#: The host's share of a step is then one thread's CPU time, to which other processes add little.
+STEADY_CLOCK = {"DTR_STAND_IN_CPU_CLOCK": "1", "OMP_NUM_THREADS": "1"}
 
 _RUN = Path(__file__).parents[2] / "tests/cuda_stand_in/run"
 
@@ -25,6 +28,17 @@ def now_seconds() -> float:
     return time.perf_counter()
 
 
+def busy_seconds() -> float:
+    """The modelled time of all kernels and copies so far. A GPU does not tell, and gives 0."""
+    return importlib.import_module("cuda_stand_in").count("busy_nanos") / 1e9 if IN_USE else 0
+
+
+def steady_the_clock_of_workers() -> None:
+    """Concerns the processes that start from now on. This one has already read its settings."""
+    if IN_USE:
+        os.environ.update(STEADY_CLOCK)
+
+
 def why_unavailable() -> str | None:
     """Builds the stand-in if need be."""
     done = subprocess.run(
@@ -33,7 +47,6 @@ def why_unavailable() -> str | None:
     return (done.stderr.strip() or f"{_RUN} failed.") if done.returncode else None
 
 
-def restart(card_bytes: int) -> NoReturn:
-    """Runs this process's command again, on the stand-in."""
-    environment = {**os.environ, "DTR_STAND_IN_CARD_MIB": str(card_bytes >> 20)}
-    os.execve(_RUN, [str(_RUN), sys.executable, *sys.orig_argv[1:]], environment)
+def restart(settings: Mapping[str, str]) -> NoReturn:
+    """Runs this process's command again, on the stand-in, with `settings` in its environment."""
+    os.execve(_RUN, [str(_RUN), sys.executable, *sys.orig_argv[1:]], {**os.environ, **settings})
