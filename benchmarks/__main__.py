@@ -1,4 +1,7 @@
-"""Measures torch_dtr on the CPU. Each command prints Markdown tables and saves them as JSON."""
+"""Measures torch_dtr. Each command prints Markdown tables and saves them as JSON.
+
+race and capacity run on a GPU, or else on the CUDA stand-in. The others run on the CPU.
+"""
 
 import argparse
 import subprocess
@@ -19,8 +22,11 @@ from benchmarks import (
     prediction,
     recomputation,
 )
+from benchmarks.card import stand_in, too_large
+from benchmarks.card.choice import card_label, find_a_card
 from benchmarks.launch import KEEP_MEMORY, RETURN_MEMORY, positive, restart_with
 from benchmarks.peers import LARGE_MODELS
+from benchmarks.race import command as race
 from benchmarks.report import Report, machine
 from models import BENCHMARKS
 
@@ -58,17 +64,30 @@ COMMANDS = {
 }
 
 
+@dataclass(frozen=True)
+class CardCommand:
+    run: Callable[[argparse.Namespace], Report]
+    add_arguments: Callable[[argparse.ArgumentParser], None]  # `chosen` among them: what to run.
+
+
+CARD_COMMANDS = {
+    "race": CardCommand(race.race, race.add_arguments),
+    "capacity": CardCommand(too_large.capacity, too_large.add_arguments),
+}
+
+
 def _parse() -> argparse.Namespace:
-    shared = argparse.ArgumentParser(add_help=False)
+    saving = argparse.ArgumentParser(add_help=False)
+    saving.add_argument("--results", type=Path, default=Path("results"), metavar="FOLDER")
+    shared = argparse.ArgumentParser(add_help=False, parents=[saving])
     shared.add_argument("--models", nargs="+", choices=models.NAMES, metavar="NAME")
     shared.add_argument("--repeats", type=positive, help="timed rounds, or steps")
     shared.add_argument("--size", choices=models.SIZES)
-    shared.add_argument("--results", type=Path, default=Path("results"), metavar="FOLDER")
 
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     subparsers.add_parser(
-        "all", parents=[shared], help="Every command but losses, compile and record."
+        "all", parents=[shared], help="Every command for the CPU but losses, compile and record."
     )
     parsers = {
         name: subparsers.add_parser(
@@ -83,6 +102,11 @@ def _parse() -> argparse.Namespace:
     parsers["predict"].add_argument("--policy", default="online")
     parsers["plot"].add_argument("-o", "--output", type=Path, help="an .svg or .png file")
     parsers["record"].add_argument("folder", type=Path)
+    for name, on_card in CARD_COMMANDS.items():
+        text = on_card.run.__doc__
+        on_card.add_arguments(
+            subparsers.add_parser(name, parents=[saving], help=text, description=text)
+        )
     return parser.parse_args()
 
 
@@ -94,15 +118,30 @@ def main() -> int:
         calls = ([sys.executable, "-m", "benchmarks", name, *sys.argv[2:]] for name in names)
         return max(int(subprocess.call(call) != 0) for call in calls)
 
+    if options.command in CARD_COMMANDS:
+        find_a_card(stand_in.STEADY_CLOCK)
+        run = CARD_COMMANDS[options.command].run
+        return _measure(run, options, options.chosen, f"{card_label()}; {machine()}")
+
     command = COMMANDS[options.command]
     restart_with(KEEP_MEMORY if command.malloc is None else command.malloc)
-    # A run on some models does not overwrite the results of the others.
-    stem = ".".join([options.command, *(options.models or ())])
+    chosen = options.models
     for key in ("models", "repeats", "size"):
         setattr(options, key, getattr(options, key) or getattr(command, key))
-    print(f"## {options.command}\n\n{command.run.__doc__}\n\n{machine()}\n", flush=True)
-    report = command.run(options)
-    report.save(options.results / f"{stem}.json")
+    return _measure(command.run, options, chosen, machine())
+
+
+def _measure(
+    run: Callable[[argparse.Namespace], Report],
+    options: argparse.Namespace,
+    chosen: Sequence[str] | None,
+    hardware: str,
+) -> int:
+    print(f"## {options.command}\n\n{run.__doc__}\n\n{hardware}\n", flush=True)
+    report = run(options)
+    # A run on some models does not overwrite the results of the others.
+    stem = ".".join([options.command, *(chosen or ())])
+    report.save(options.results / f"{stem}.json", hardware)
     print(report.markdown(), end="\n\n")
     return int(any(check["verdict"] != "met" for check in report.checks))
 

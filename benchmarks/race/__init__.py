@@ -1,0 +1,1 @@
+"""The race: torch_dtr against checkpoints placed by hand, at equal peaks, on jobs of real size."""
