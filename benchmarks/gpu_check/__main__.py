@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.card import stand_in
 from benchmarks.gpu_check.parts import Part, parts
+from benchmarks.gpu_check.race import DEFAULT_JOBS
+from benchmarks.race.jobs import JOBS
 from benchmarks.report import Report
 
 _ROOT = Path(__file__).parents[2]
@@ -117,17 +119,42 @@ class Check:
         report.save(output)
 
 
-def main() -> int:
-    """On a GPU, the exit status is 0 only if every target was met. A rehearsal must only run."""
+def choose(
+    device: str, options: Sequence[str], race_jobs: Sequence[str]
+) -> tuple[bool, list[Part]]:
+    """Whether the tests run, and which parts. With no `options`, everything does."""
+    jobs = list(JOBS if "all" in race_jobs else dict.fromkeys(race_jobs))
+    _require_known("--race-jobs", race_jobs, [*JOBS, "all"])
+    available = parts(device, jobs)
+    known = ["tests", *dict.fromkeys(part.option for part in available)]
+    _require_known("--parts", options, known)
+    options = options or known
+    return "tests" in options, [part for part in available if part.option in options]
+
+
+def _require_known(flag: str, given: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [word for word in given if word not in known]:
+        sys.exit(f"error: {flag} takes {', '.join(known)}, and not {unknown[0]!r}")
+
+
+def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("device", choices=_TESTS)
     parser.add_argument("output", type=Path)
     parser.add_argument("--seconds", type=float, default=math.inf, help="the time that is left")
-    options = parser.parse_args()
+    parser.add_argument("--parts", type=lambda text: text.split(","), default=())
+    parser.add_argument("--race-jobs", type=lambda text: text.split(","), default=DEFAULT_JOBS)
+    return parser.parse_args()
 
-    check, pending = Check(options.device, options.seconds), parts(options.device)
+
+def main() -> int:
+    """On a GPU, the exit status is 0 only if every target was met. A rehearsal must only run."""
+    options = _parse()
+    runs_tests, pending = choose(options.device, options.parts, options.race_jobs)
+    check = Check(options.device, options.seconds)
     check.save(options.output, pending)  # Replaces an older run's results at once.
-    check.run_tests()
+    if runs_tests:
+        check.run_tests()
     check.save(options.output, pending)
     while pending:
         check.run_part(pending.pop(0))

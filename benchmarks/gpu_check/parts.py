@@ -5,7 +5,7 @@ learned in one part must not help the next.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,17 @@ import torch
 
 from benchmarks.card import offload as offload_time
 from benchmarks.card import stand_in
-from benchmarks.gpu_check import cost, full_card, host_time, kernels, largest_batch, offload, tiles
+from benchmarks.gpu_check import (
+    cost,
+    full_card,
+    host_time,
+    kernels,
+    largest_batch,
+    offload,
+    race,
+    tiles,
+)
+from benchmarks.race.jobs import JOBS
 from benchmarks.report import Report, modelled
 
 NATIVE, EXPANDABLE = "expandable_segments:False", "expandable_segments:True"
@@ -26,13 +36,19 @@ class Part:
     case: str
     measure: Callable[[Report], None]
     allocator: str = NATIVE
+    kind: str = ""  # The table with which --parts chooses it, if that is not its own.
+
+    @property
+    def option(self) -> str:
+        """The word that chooses this part, and the others of its kind, in --parts."""
+        return (self.kind or self.table).replace(" ", "-")
 
     @property
     def name(self) -> str:
         return f"{self.table}, {self.case}"
 
 
-def parts(device: str) -> list[Part]:
+def parts(device: str, race_jobs: Iterable[str] = race.DEFAULT_JOBS) -> list[Part]:
     def per_model(table: str, measure: Callable[[str, str, Report], None]) -> list[Part]:
         return [Part(table, m, partial(measure, m, device)) for m in ("llama", "resnet50")]
 
@@ -54,16 +70,25 @@ def parts(device: str) -> list[Part]:
     foreign = [Part("kernels", kind, partial(kernels.measure, kind)) for kind in kernels.LIBRARIES]
     offloading = [
         Part("offloading", "bits", offload.bits),
-        Part("time of offloading", "LoRA", partial(offload_time.measure, layers=8)),
+        Part(
+            "time of offloading", "LoRA", partial(offload_time.measure, layers=8), kind="offloading"
+        ),
+    ]
+    racing = [
+        Part(table, name, partial(measure, JOBS[name]), kind="race")
+        for name in race_jobs
+        for table, measure in [("race", race.times), ("race bits", race.bits)]
     ]
     first = [native[0], bits, costs[0], host, Part("by rows", "a loss", tiles.bits), *offloading]
-    return [*first, *foreign, *native[1:], *expandable, costs[1], *batches]
+    # Only the race's first job is early, so that the others cannot crowd out the foreign kernels.
+    later = [*racing[2:], *native[1:], *expandable, costs[1], *batches]
+    return [*first, *racing[:2], *foreign, *later]
 
 
 def main() -> None:
     device, name, output = sys.argv[1:]
     report = Report()
-    next(part for part in parts(device) if part.name == name).measure(report)
+    next(part for part in parts(device, JOBS) if part.name == name).measure(report)
     card = torch.cuda.get_device_name() if device == "cuda" else device
     rows = [{**row, "device": card} for row in report.rows]
     Report(modelled(rows) if stand_in.IN_USE else rows, report.checks).save(Path(output))
