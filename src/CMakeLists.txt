@@ -21,8 +21,10 @@ set_source_files_properties(overloads/unboxed.cpp runtime/card.cpp runtime/compa
                             PROPERTIES UNITY_GROUP rest)
 set_target_properties(dtr PROPERTIES UNITY_BUILD_MODE GROUP)
 if(DTR_CUDA_INCLUDE_DIRS)
-  # In no unit: beside this, other code would inline methods that call the CUDA runtime.
-  target_sources(dtr PRIVATE device/cuda/block_cache.cpp)
+  # In a unit of their own: beside these, other code would inline methods that call the CUDA runtime.
+  file(GLOB cuda_sources CONFIGURE_DEPENDS device/cuda/*.cpp)
+  target_sources(dtr PRIVATE ${cuda_sources})
+  set_source_files_properties(${cuda_sources} PROPERTIES UNITY_GROUP cuda)
   target_include_directories(dtr SYSTEM PRIVATE ${DTR_CUDA_INCLUDE_DIRS})
   target_link_libraries(dtr PRIVATE ${DTR_TORCH_library_dir}/libc10_cuda.so)
 endif()

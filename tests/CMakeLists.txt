@@ -21,7 +21,8 @@ add_subdirectory(fuzz)
 set(src ${PROJECT_SOURCE_DIR}/src)
 dtr_test_suite(runtime_parts dtr_engine)
 target_sources(runtime_parts_tests PRIVATE
-               ${src}/device/layout.cpp ${src}/device/page_pool.cpp ${src}/device/system_memory.cpp
+               ${src}/cost/calibration.cpp ${src}/device/block_map.cpp ${src}/device/windows.cpp
+               ${src}/device/page_pool.cpp ${src}/device/system_memory.cpp
                ${src}/runtime/slowdown_meter.cpp ${src}/runtime/step_tracker.cpp
                ${src}/runtime/verdict.cpp ${src}/transfer/free_ranges.cpp)
 target_compile_options(runtime_parts_tests PRIVATE -O0)

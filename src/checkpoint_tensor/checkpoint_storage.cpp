@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "checkpoint_tensor/checkpoint_tensor_impl.h"
+
 namespace dtr::checkpoint_tensor {
 namespace {
 
@@ -24,18 +26,29 @@ void CheckpointStorage::release_resources() {
 
 void CheckpointStorage::list_tensors_from_now_on() { lists_tensors = true; }
 
-void CheckpointStorage::add_tensor(const c10::TensorImpl& tensor) {
+void CheckpointStorage::add_tensor(CheckpointTensorImpl& tensor) {
   ++tensors;
   if (!listed_) return;
   const std::scoped_lock lock(listed_->mutex);
   listed_->tensors.insert(&tensor);
 }
 
-void CheckpointStorage::remove_tensor(const c10::TensorImpl& tensor) {
+void CheckpointStorage::remove_tensor(CheckpointTensorImpl& tensor) {
   --tensors;
   if (!listed_) return;
   const std::scoped_lock lock(listed_->mutex);
   listed_->tensors.erase(&tensor);
+}
+
+void CheckpointStorage::resist_accumulation() {
+  if (!listed_) listed_ = std::make_unique<TensorList>();
+  resists_accumulation_ = true;
+}
+
+void CheckpointStorage::stop_resisting_accumulation() {
+  if (!resists_accumulation_ || !resists_accumulation_.exchange(false)) return;
+  const std::scoped_lock lock(listed_->mutex);
+  for (CheckpointTensorImpl* tensor : listed_->tensors) tensor->hide_density(false);
 }
 
 bool CheckpointStorage::may_be_held_by_program() const {

@@ -16,6 +16,7 @@
 namespace dtr::checkpoint_tensor {
 
 class CheckpointStorage;
+class CheckpointTensorImpl;
 
 // Whoever evicts and recomputes a storage. Both calls take the lock.
 class StorageOwner {
@@ -61,10 +62,15 @@ class CheckpointStorage final : public c10::StorageImpl {
 
   // Storages that are made after this call list their tensors, which costs each of those a little.
   static void list_tensors_from_now_on();
-  void add_tensor(const c10::TensorImpl& tensor);
-  void remove_tensor(const c10::TensorImpl& tensor);
+  void add_tensor(CheckpointTensorImpl& tensor);
+  void remove_tensor(CheckpointTensorImpl& tensor);
   // False if it is known that Python has no tensor over it, which leaves autograd's saved ones.
   bool may_be_held_by_program() const;
+
+  // See Note [Resisting accumulation]. REQUIRES for the first: it has no tensors yet.
+  void resist_accumulation();
+  void stop_resisting_accumulation();
+  bool resists_accumulation() const { return resists_accumulation_; }
 
   StorageOwner& owner;
   std::atomic<engine::Value*> value = nullptr;  // Changed under the lock.
@@ -78,7 +84,6 @@ class CheckpointStorage final : public c10::StorageImpl {
   bool is_taken = false;      // By an operator or a graph that goes on using it.
   // See Note [Gradients by rows]. 0 unless it is a gradient, and else 1 more than its inputs have.
   std::uint8_t gradient_depth = 0;
-  bool resists_accumulation = false;
   // Its place among the inputs of the call being prepared, if that place holds its value.
   std::size_t input_hint = 0;
 
@@ -96,9 +101,10 @@ class CheckpointStorage final : public c10::StorageImpl {
  private:
   struct TensorList {
     std::mutex mutex;
-    std::unordered_set<const c10::TensorImpl*> tensors;
+    std::unordered_set<CheckpointTensorImpl*> tensors;
   };
   std::unique_ptr<TensorList> listed_;
+  std::atomic<bool> resists_accumulation_ = false;
 };
 
 }  // namespace dtr::checkpoint_tensor

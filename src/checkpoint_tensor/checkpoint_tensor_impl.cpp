@@ -17,12 +17,8 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
                        allow_metadata_change);
   impl->version_counter_ = std::move(version);
   impl->storage_ = std::move(storage);
-  // Autograd adds to a dense gradient in place, after a look at its storage that would expose it.
-  // Nothing else needs to be told that a contiguous tensor is dense.
   const auto* ours = CheckpointStorage::from(impl->storage_.unsafeGetStorageImpl());
-  if (ours != nullptr && ours->resists_accumulation && impl->is_contiguous()) {
-    impl->is_non_overlapping_and_dense_ = false;
-  }
+  impl->hide_density(ours != nullptr && ours->resists_accumulation());
   return impl;
 }
 
@@ -88,7 +84,13 @@ c10::intrusive_ptr<c10::TensorImpl> GuardedTensorImpl::shallow_copy_and_detach(
   if (for_python || CheckpointStorage::guarded(peek_storage(*this)) == nullptr) {
     auto copy = TensorImpl::shallow_copy_and_detach(std::move(version), allow_metadata_change);
     // Whichever way it was made, a plain tensor must not share an evictable storage.
-    if (!is(*copy) && peek_storage(*copy) == peek_storage(*this)) expose();
+    if (!is(*copy) && peek_storage(*copy) == peek_storage(*this)) {
+      expose();
+      // It has copied what we told autograd; see Note [Resisting accumulation].
+      if (is_non_overlapping_and_dense() != copy->is_non_overlapping_and_dense()) {
+        copy->set_sizes_and_strides(sizes(), strides());
+      }
+    }
     return copy;
   }
   // As PyTorch has it: outside inference mode, the copy of an inference tensor can be written.

@@ -38,6 +38,12 @@ class GuardedTensorImpl : public c10::TensorImpl {
 };
 
 // One that we have made.
+//
+// Note [Resisting accumulation]
+// Autograd adds to a dense gradient in place, after a look at its storage that would expose it, and
+// so compute all of one that was born evicted. Such a gradient therefore denies being dense, but
+// only while it travels between autograd's nodes. Kernels choose their code by the same flag, so it
+// is true for each kernel, and for good once the storage turns plain or the backward pass ends.
 class CheckpointTensorImpl final : public GuardedTensorImpl {
  public:
   // A tensor laid out like `like` over `storage`, with no autograd history.
@@ -52,6 +58,10 @@ class CheckpointTensorImpl final : public GuardedTensorImpl {
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override;
 
   void release_resources() override;
+
+  void hide_density(bool hidden) {
+    if (is_contiguous_) is_non_overlapping_and_dense_ = !hidden;
+  }
 
  private:
   const char* tensorimpl_type_name() const override { return "CheckpointTensorImpl"; }

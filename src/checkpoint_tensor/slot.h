@@ -44,6 +44,7 @@ class Slot final : public engine::Payload, public Recycled<Slot> {
   // Only an offloadable constant changes it.
   std::optional<c10::Stream> stream;
   std::shared_ptr<transfer::Copy> copy;  // While the value is stored.
+  engine::Nanos last_wait = 0;           // For a transfer of that copy.
   std::uint8_t padding = 0;              // By which a constant's buffer is off the alignment.
 
  private:

@@ -46,6 +46,13 @@ class CallStatistics {
     entry.timings = std::min(entry.timings + 1, kEnoughTimings);
   }
 
+  // For a cost that has been learned from other calls, and will not change.
+  void settle_cost(std::uint64_t signature, engine::Nanos cost) {
+    Entry& entry = at(signature);
+    entry.cost = cost;
+    entry.timings = kEnoughTimings;
+  }
+
   // A first run often finds its inputs in the cache, and a replay does not. This is a factor, so
   // that it stays right for an operator that gets faster or slower and is not replayed again.
   void add_replay_timing(std::uint64_t signature, engine::Nanos time) {

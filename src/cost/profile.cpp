@@ -27,12 +27,18 @@ constexpr double kTeraPerNano = 1e3;
 
 }  // namespace
 
-engine::Nanos Profile::estimate(const Work& work) const {
+Estimate Profile::estimate(const Work& work) const {
   const double teraflops = work.half_precision ? half_teraflops : single_teraflops;
   const double arithmetic = work.flops / (teraflops * kTeraPerNano * kArithmeticShare);
   const double traffic = static_cast<double>(work.bytes_moved) /
                          (terabytes_per_second * kTeraPerNano * kBandwidthShare);
-  return static_cast<engine::Nanos>(kLaunchNanos + std::max(arithmetic, traffic));
+  using Bound = Estimate::Bound;
+  const double running = std::max(arithmetic, traffic);
+  return {static_cast<engine::Nanos>(kLaunchNanos + running),
+          running < kLaunchNanos ? Bound::kByLaunch
+          : traffic > arithmetic ? Bound::kByTraffic
+          : work.half_precision  ? Bound::kByHalfArithmetic
+                                 : Bound::kBySingleArithmetic};
 }
 
 const Profile& find_profile(std::string_view name) {

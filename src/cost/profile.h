@@ -13,6 +13,14 @@ struct Work {
   bool half_precision = false;
 };
 
+struct Estimate {
+  enum class Bound : std::uint8_t { kByLaunch, kByTraffic, kByHalfArithmetic, kBySingleArithmetic };
+  static constexpr std::size_t kBounds = 4;
+
+  engine::Nanos time = 0;
+  Bound bound = Bound::kByLaunch;  // What takes most of that time.
+};
+
 struct Profile {
   std::string_view name;
   engine::Bytes memory;
@@ -21,7 +29,7 @@ struct Profile {
   double terabytes_per_second;
 
   // The longer of the arithmetic and the memory traffic, plus a launch.
-  engine::Nanos estimate(const Work& work) const;
+  Estimate estimate(const Work& work) const;
 };
 
 inline constexpr std::string_view kDefaultProfile = "a100-80gb";

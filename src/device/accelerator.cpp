@@ -175,26 +175,4 @@ bool Accelerator::is_capturing(const c10::Stream& current) {
   return captured_.has_value();
 }
 
-// A first call is not timed: it sets libraries up, and its shapes may never come again.
-Timer Accelerator::start_timer(const cost::CallStatistics::Entry& known) {
-  const bool wanted = known.calls > 0 && known.calls <= cost::CallStatistics::kEnoughTimings;
-  return wanted ? Timer{.event = mark_time()} : Timer{};
-}
-
-std::optional<Nanos> Accelerator::stop_timer(Timer& timer, std::uint64_t signature,
-                                             cost::CallStatistics& statistics) {
-  if (!timer.event && timers_.empty()) return std::nullopt;
-  const c10::DeviceGuard guard(id());  // See mark_time.
-  if (timer.event) timers_.push_back({std::move(*timer.event), mark_time(), signature});
-  for (; !timers_.empty() && timers_.front().stop.query(); timers_.pop_front()) {
-    const PendingTimer& done = timers_.front();
-    constexpr double kNanosPerMilli = 1e6;
-    statistics.add_timing(done.signature,
-                          static_cast<Nanos>(done.start.elapsedTime(done.stop) * kNanosPerMilli));
-  }
-  return std::nullopt;
-}
-
-c10::Event Accelerator::mark_time() { return device::mark_time(backend_.getStream(id())); }
-
 }  // namespace dtr::device

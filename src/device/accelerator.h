@@ -5,8 +5,6 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <deque>
-
 #include "device/block_cache.h"
 #include "device/metered_device.h"
 #include "device/storage_set.h"
@@ -73,21 +71,10 @@ class Accelerator final : public MeteredDevice {
     return graph_writes_.contains(&storage);
   }
 
-  Timer start_timer(const cost::CallStatistics::Entry& known) override;
-  std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
-                                  cost::CallStatistics& statistics) override;
-
  private:
-  struct PendingTimer {
-    c10::Event start;
-    c10::Event stop;
-    std::uint64_t signature;
-  };
-
   bool allocator_takes_gil() override { return cache_->records_history(); }
   void copy_into(const c10::DataPtr& target, const void* source, Bytes bytes, Bytes padding);
   Bytes count_elsewhere() override;
-  c10::Event mark_time();
 
   c10::DeviceAllocator& allocator_;
   c10::impl::VirtualGuardImpl backend_;
@@ -106,7 +93,6 @@ class Accelerator final : public MeteredDevice {
   std::atomic<std::int64_t> own_failures_ = 0;  // In our calls of it, since then.
   std::atomic<bool> has_shown_a_failure_ = false;
 
-  std::deque<PendingTimer> timers_;
   OwnUses own_uses_;
   std::optional<c10::Stream> captured_;
   StorageSet graph_writes_;

@@ -7,7 +7,7 @@
 
 #include <memory>
 
-#include "device/layout.h"
+#include "device/block_map.h"
 
 namespace dtr::device {
 
@@ -44,8 +44,12 @@ class BlockCache {
   virtual c10::DataPtr take_cached(c10::function_ref<c10::DataPtr()> /*allocate*/) { return {}; }
   // What the allocator asks the driver for, if no cached block serves the request.
   virtual engine::Bytes segment_bytes(engine::Bytes request) const { return request; }
-  // The segments that could serve the request on the current stream. Blocks are free or fixed.
-  virtual std::vector<Segment> segments_for(engine::Bytes /*request*/) { return {}; }
+  // The blocks that serve large requests on the current stream. The map is valid until the next
+  // call, and this alone needs the runtime's lock.
+  virtual const BlockMap& large_blocks() {
+    static const auto* const none = new BlockMap;
+    return *none;
+  }
   // Whether a segment of any size can be split for smaller requests.
   virtual bool splits_all_segments() const { return true; }
 

@@ -113,16 +113,7 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
     // At random, as a stride could fall on the same operators in every step.
     thread_local std::minstd_rand dice;  // NOLINT(cert-msc32-c,cert-msc51-cpp)
     if (known.is_timed() && known.cost < kShort && dice() % kOneIn != 0) return {};
-    return {std::chrono::steady_clock::now()};
-  }
-
-  std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
-                                  cost::CallStatistics& statistics) override {
-    if (!timer.start) return std::nullopt;
-    const Nanos time =
-        std::chrono::nanoseconds(std::chrono::steady_clock::now() - *timer.start).count();
-    statistics.add_timing(signature, time);
-    return time;
+    return std::chrono::steady_clock::now();
   }
 
   void lock() {

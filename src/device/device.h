@@ -1,7 +1,6 @@
 // What the runtime needs to know of one device: its memory, its streams and its clock.
 #pragma once
 
-#include <c10/core/Event.h>
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
 #include <dtr/stats.h>
@@ -30,10 +29,8 @@ class Gate {
   virtual void withdraw(Bytes least) = 0;
 };
 
-struct Timer {
-  std::optional<std::chrono::steady_clock::time_point> start;
-  std::optional<c10::Event> event;
-};
+// When a kernel began that runs in the calling thread. Empty if it is not timed.
+using Timer = std::optional<std::chrono::steady_clock::time_point>;
 
 // Apart from lock_for_allocation, bytes_in_use and start_timer, callers hold the runtime's lock.
 class Device {
@@ -95,11 +92,9 @@ class Device {
   virtual void note_graph_write(c10::StorageImpl& /*storage*/) {}
   virtual bool is_written_by_graph(const c10::StorageImpl& /*storage*/) const { return false; }
 
-  // The device decides, by what is known of the call, whether timing it is worth the time.
-  virtual Timer start_timer(const cost::CallStatistics::Entry& known) = 0;
-  // Reports the time to `statistics`, now or on a later call; returns it if it is known now.
-  virtual std::optional<Nanos> stop_timer(Timer& timer, std::uint64_t signature,
-                                          cost::CallStatistics& statistics) = 0;
+  // The device decides, by what is known of the call, whether timing it is worth the time. An
+  // accelerator's kernels take a Stopwatch instead.
+  virtual Timer start_timer(const cost::CallStatistics::Entry& /*known*/) { return {}; }
 
  private:
   virtual bool allocator_takes_gil() { return false; }

@@ -34,13 +34,6 @@ class Meta final : public MeteredDevice {
     return {nullptr, std::bit_cast<void*>(bytes), &release, c10::kMeta};
   }
 
-  Timer start_timer(const cost::CallStatistics::Entry& /*known*/) override { return {}; }
-
-  std::optional<Nanos> stop_timer(Timer& /*timer*/, std::uint64_t /*signature*/,
-                                  cost::CallStatistics& /*statistics*/) override {
-    return std::nullopt;
-  }
-
  private:
   static void release(void* context) {
     static_cast<Meta&>(meta()).remove(std::bit_cast<Bytes>(context));

@@ -45,6 +45,8 @@ class Backend {
   virtual bool may_evict(const Value& /*value*/) { return true; }
 
   virtual void free(Value& value) = 0;
+  // The value has become resident, with a buffer that it did not have before.
+  virtual void on_resident(Value& /*value*/) {}
 
   // See Note [Transfers]. Nobody else may use the engine during any of these.
   // Each returns false if the copy could not be made, and then leaves none.

@@ -26,6 +26,11 @@ void Engine::set_policy(std::unique_ptr<Policy> policy) {
   // A log begins with a new policy, and does not say in which order values were used before it.
   runs_ = 0;
   candidates_.clear();
+  candidate_bytes_ = 0;
+  reads_ = {};
+  unstored_.clear();
+  horizon_ = fetched_until_ = 0;
+  steps_since_a_constant_left_ = kStepsToSettle;
   for (Value* value : values_) {
     value->last_run = 0;
     value->is_candidate = false;
@@ -53,14 +58,14 @@ void Engine::set_observer(Observer* observer) {
   }
 }
 
-void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature) {
-  if (agendas_.empty() && policy_->reads_trace()) run_policys_replays(inputs, signature);
+void Engine::begin_call(std::span<Value* const> inputs, std::string_view name) {
+  work_ahead(inputs, name);
   lock_and_restore(inputs);
 }
 
 void Engine::restore_as_planned(Value& value) {
   const std::array inputs{&value};
-  begin_call(inputs, 0);
+  begin_call(inputs, {});
   abandon_call(inputs);
 }
 
@@ -90,6 +95,8 @@ void Engine::end_call(std::span<Value* const> inputs, std::span<Value* const> ex
   for (Value* input : inputs) {
     input->last_use = now();
     input->last_run = runs_;
+    input->replays_wait.reset();
+    if (input->offloadable) reads_.on_read(*input);
     if (std::exchange(input->was_written, false) && input->live)
       event_.written.push_back(input->id);
     // Another thread may have taken it out of the trace while the call ran.
@@ -195,9 +202,10 @@ void Engine::keep(Value& value) {
   untracked_bytes_ += value.bytes;
   if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
   resident_bytes_ -= value.bytes;
+  value.pinned = true;  // So that it leaves the pool while it still has its bytes.
+  update_pool(value);
   value.bytes = 0;
   value.external = true;
-  update_pool(value);
   detach_from_producer(value);
   drain_garbage();
   emit(Event::Kind::kKeep, value.id);
@@ -229,10 +237,15 @@ void Engine::note_untracked(std::span<const Bytes> peaks, Bytes level) {
   emit(Event::Kind::kUntracked, 0, level);
 }
 
-void Engine::note_backward() { emit(Event::Kind::kBackward); }
+void Engine::note_backward() {
+  if (reads_.begin_backward()) refile_candidates();
+  emit(Event::Kind::kBackward);
+}
 
 void Engine::note_step() {
   has_tiled_ = false;
+  steps_since_a_constant_left_ = std::min(steps_since_a_constant_left_ + 1, kStepsToSettle);
+  if (reads_.begin_step()) refile_candidates();
   emit(Event::Kind::kStep);
 }
 
@@ -249,7 +262,8 @@ Value& Engine::add_value(Bytes bytes, std::unique_ptr<Payload> payload) {
                                                     .slot = slot,
                                                     .index = values_.size(),
                                                     .payload = std::move(payload)};
-  return *values_.emplace_back(value);
+  if (slot == slots_.size()) slots_.emplace_back();
+  return *(slots_[slot] = values_.emplace_back(value));
 }
 
 void Engine::mark_dead(Value& value) {
@@ -277,6 +291,7 @@ void Engine::collect(Value& value) {
   if (value.resident && !value.external) free(value);
   stop_being_offloadable(value);
   policy_->on_destroyed(value);
+  slots_[value.slot] = nullptr;
   free_slots_.push_back(value.slot);
   detach_from_producer(value);
   values_[value.index] = values_.back();

@@ -14,6 +14,7 @@
 #include "engine/backend.h"
 #include "engine/graph.h"
 #include "engine/policy.h"
+#include "engine/read_order.h"
 #include "engine/trace.h"
 
 namespace dtr::engine {
@@ -29,6 +30,9 @@ struct Counters {
   std::int64_t tiled_ops = 0;  // First runs and replays.
   Bytes offloaded_bytes = 0;
   Nanos transfer_wait = 0;  // As the link models it.
+  // The part of that which was for values that only replays read before they left again. It is a
+  // cost of recomputation, where the rest is one of the step itself.
+  Nanos needless_wait = 0;
 
   Nanos lost_time() const { return recompute_cost + transfer_wait; }
 };
@@ -58,12 +62,12 @@ class Engine {
 
   // Makes the inputs resident and locks them until end_call or abandon_call. Calls of several
   // threads may be open at once. If a replay throws, nothing stays locked and no value is lost.
-  void begin_call(std::span<Value* const> inputs, std::uint64_t signature);
+  void begin_call(std::span<Value* const> inputs, std::string_view name);
   // The same for a call that can run by rows, whose way it chooses. Unless that is kWhole, inputs
   // may stay evicted. For kByTiles the sources are resident and locked too, until end_tiles.
-  void begin_call(std::span<Value* const> inputs, std::uint64_t signature, CallByRows& call);
+  void begin_call(std::span<Value* const> inputs, std::string_view name, CallByRows& call);
   // Comes right before the tiles run, and may choose a donor.
-  void begin_tiles(std::span<Value* const> inputs, std::uint64_t signature, CallByRows& call);
+  void begin_tiles(std::span<Value* const> inputs, std::string_view name, CallByRows& call);
   // Comes before end_call or abandon_call, and does nothing unless the call was to run by tiles.
   void end_tiles(CallByRows& call, bool has_run);
   // For tests: whatever can be tiled is.
@@ -88,9 +92,11 @@ class Engine {
   bool evict_one();
   // Evicts this value, which is in the way of an allocation. Returns whether it is now evicted.
   bool evict_for_its_place(Value& value);
-  // Whether the backend may give the value another buffer, once await_store has returned.
+  // Whether the backend may give the value another buffer, once its transfer has been awaited.
   bool can_move(const Value& value) const;
   void await_store(Value& value);
+  // If the fetch has failed, the value is offloaded again, and the error recurs when it is needed.
+  void await_fetch(Value& value);
   bool can_evict(const Value& value) const;
   bool is_planned_to_stay(const Value& value) const { return policy_->keeps(value); }
   // Whether evicting it now costs nothing that the policy does not mean to pay.
@@ -136,8 +142,14 @@ class Engine {
   bool is_being_stored(const Value& value) const {
     return value.transfer == Value::Transfer::kStore && value.transfer_end > now();
   }
+  static bool is_arriving(const Value& value) { return value.transfer == Value::Transfer::kFetch; }
+  bool is_in_transit(const Value& value) const {
+    return value.transfer != Value::Transfer::kNone && value.transfer_end > now();
+  }
   // What evicting the value by offloading adds, with no transfer hidden. Infinite if it cannot be.
   double cost_of_offloading(const Value& value) const;
+  // What fetching its offloadable inputs may add to a replay, in steps that have no room for all.
+  Nanos fetches_to_replay(const Operator& op) const;
   // Frees the value if it is dead and nothing needs it any more.
   void settle(Value& value);
   void add_search_time(Nanos time) { counters_.search_time += time; }
@@ -166,6 +178,10 @@ class Engine {
   Bytes recomputable_bytes() const { return recomputable_bytes_; }
   std::size_t operator_count() const { return operator_count_; }
   std::span<Value* const> values() const { return values_; }
+  // The value that has this Value::slot now, or null.
+  Value* value_in_slot(std::uint32_t slot) const { return slot < slots_.size() ? slots_[slot] : nullptr; }
+  // Of the values for which can_evict holds.
+  Bytes evictable_bytes() const;
   std::span<Value* const> evictable() const { return pool_; }
   std::vector<Value*> evictable_constants() const;
 
@@ -193,8 +209,9 @@ class Engine {
 
   // transfers.cpp
   bool has_room_to_store(const Value& value) const;
-  void update_candidates(Value& value);
-  Value* choose_offloadable() const;
+  static bool is_away(const Value& value) {
+    return value.stored && !value.resident && value.transfer == Value::Transfer::kNone;
+  }
   Value& weigh_offloading(Value& victim);
   void begin_fetch(Value& value);
   void end_fetch(Value& value);
@@ -206,13 +223,29 @@ class Engine {
   void discard_copy(Value& value);
   void stop_being_offloadable(Value& value);
 
+  // constants.cpp
+  // What a constant is to make way for: a fetch ahead, or a request that other values could serve
+  // too, or one that they cannot.
+  enum class Urgency : std::uint8_t { kAhead, kForRoom, kLastResort };
+  static constexpr int kStepsToSettle = 2;
+  bool are_constants_leaving() const { return steps_since_a_constant_left_ < kStepsToSettle; }
+  void update_candidates(Value& value);
+  void file_candidate(Value& value);
+  void refile_candidates();
+  bool is_read_soon(const Value& value) const;
+  Value* choose_constant(Urgency urgency);
+  void transfer_ahead();
+  void store_ahead();
+  bool fetch_ahead(Value& value);
+  Value* find(const ReadOrder::Read& read) const;
+
   // tiles.cpp
   bool fits(Bytes bytes) const;
   bool could_fit(Bytes bytes) const;
   bool takes_part_of_the_room(Bytes bytes, Bytes parts) const;
   bool is_worth_streaming(const Value& value) const;
   bool is_too_large(std::span<Value* const> inputs, const RowInfo& rows);
-  Way choose_way(std::span<Value* const> inputs, std::uint64_t signature, const CallByRows& call);
+  Way choose_way(std::span<Value* const> inputs, std::string_view name, const CallByRows& call);
   TiledRun find_chain(std::span<Value* const> inputs, const RowInfo& rows, const Value* whole);
   TiledRun find_chain_that_fits(std::span<Value* const> inputs, const RowInfo& rows,
                                 const Value* whole);
@@ -241,7 +274,7 @@ class Engine {
     }
   };
   using Agenda = std::vector<Replay>;  // The replays of one restore, with the next at the back.
-  void run_policys_replays(std::span<Value* const> inputs, std::uint64_t signature);
+  void work_ahead(std::span<Value* const> inputs, std::string_view name);
   void lock_and_restore(std::span<Value* const> values);
   void restore_missing(std::span<Value* const> values);
   bool evict_waiting_input();
@@ -272,6 +305,8 @@ class Engine {
   std::size_t operator_count_ = 0;
   std::vector<Value*> values_;  // Owns the values, and through them the operators.
   std::vector<Value*> pool_;
+  Bytes pool_bytes_ = 0;
+  std::vector<Value*> slots_;
   std::vector<std::uint32_t> free_slots_;
   std::vector<Value*> changed_;  // Scratch for update_wanted.
   std::list<Agenda> agendas_;
@@ -289,8 +324,14 @@ class Engine {
   Lane inward_;
   Bytes stored_bytes_ = 0;
   Bytes offloadable_bytes_ = 0;
+  Bytes candidate_bytes_ = 0;
   std::uint64_t runs_ = 0;  // First runs and replays, under this policy.
-  std::map<std::pair<std::uint64_t, ValueId>, Value*> candidates_;  // By Value::last_run.
+  std::map<std::pair<std::uint64_t, ValueId>, Value*> candidates_;  // By Value::rank.
+  ReadOrder reads_;
+  ReadOrder::Position horizon_ = 0;        // The reads before it are to find their values resident.
+  ReadOrder::Position fetched_until_ = 0;  // Those before it have been seen to.
+  std::vector<ReadOrder::Read> unstored_;  // New candidates that have no copy.
+  int steps_since_a_constant_left_ = kStepsToSettle;
   std::vector<Value*> arriving_;                                    // Being fetched, in order.
   std::vector<Operator*> garbage_;
   Arena<Value> value_arena_;

@@ -27,7 +27,7 @@ class Policy : public Observer {
   // A value that it has planned to evict, or null. Engine::can_evict must hold for it.
   virtual Value* offer() { return nullptr; }
   // How its plan runs the call that has just been prepared. Empty leaves that to the engine.
-  virtual std::optional<Way> planned_way(std::uint64_t /*signature*/) const { return {}; }
+  virtual std::optional<Way> planned_way(std::string_view /*name*/) const { return {}; }
   // What recomputing a victim would add to the step, to be weighed against offloading it.
   virtual double cost_of_dropping(const Value& value);
 
@@ -35,7 +35,9 @@ class Policy : public Observer {
   virtual void foresee(const Trace& /*trace*/, Bytes /*limit*/, const Link& /*link*/) {}
   // While it reads the trace, precedes a call and the replays that it needs. May call
   // Engine::rerun, store and prefetch.
-  virtual void prepare(std::uint64_t /*signature*/) {}
+  virtual void prepare(std::string_view /*name*/) {}
+  // Whether it is following a plan that begins its own transfers.
+  virtual bool plans_transfers() const { return false; }
   // Whether a dead value should hold its buffer. To end that, call Engine::settle.
   virtual bool keeps(const Value& /*value*/) const { return false; }
   // Whether it counts on evicting the value before its next use.

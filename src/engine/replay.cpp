@@ -67,10 +67,13 @@ void Engine::restore_missing(std::span<Value* const> values) {
 }
 
 // The inputs are not locked yet, as a plan may evict them. But they must not vanish.
-void Engine::run_policys_replays(std::span<Value* const> inputs, std::uint64_t signature) {
+void Engine::work_ahead(std::span<Value* const> inputs, std::string_view name) {
+  const bool has_constants = offloadable_bytes_ > 0;
+  if (!(policy_->reads_trace() || has_constants) || !agendas_.empty() || name == kUnforeseen) return;
   for (Value* input : inputs) ++input->waiting_calls;
   try {
-    policy_->prepare(signature);
+    if (policy_->reads_trace()) policy_->prepare(name);
+    if (has_constants && !name.empty()) transfer_ahead();
   } catch (...) {
     for (Value* input : inputs) {
       --input->waiting_calls;
@@ -235,8 +238,7 @@ void Engine::count_replay(Operator& op) {
   ++runs_;
   for (const Operator::Input& input : op.inputs) {
     input.value->last_use = now();
-    // A streamed input is not locked, and a candidate is filed under this number.
-    if (!input.value->is_candidate) input.value->last_run = runs_;
+    input.value->last_run = runs_;
   }
 }
 

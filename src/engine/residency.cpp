@@ -29,9 +29,8 @@ bool Engine::evict_one() {
 }
 
 Value* Engine::choose_victim() {
-  if (pool_.empty() && choose_offloadable() == nullptr) return nullptr;
   if (Value* offered = policy_->offer()) return offered;
-  if (pool_.empty()) return choose_offloadable();
+  if (pool_.empty()) return choose_constant(Urgency::kLastResort);
   const auto start = std::chrono::steady_clock::now();
   Value& victim = policy_->choose_victim();
   DTR_REQUIRE(victim.pool_index != Value::kNowhere);
@@ -81,7 +80,7 @@ bool Engine::evict_for_its_place(Value& value) {
 }
 
 bool Engine::can_move(const Value& value) const {
-  return value.resident && value.locks == 0 && !value.pinned &&
+  return (value.resident || is_arriving(value)) && value.locks == 0 && !value.pinned &&
          (value.producer != nullptr || (value.offloadable && link_.is_open())) && value.bytes > 0 &&
          (!value.live || backend_.may_evict(value));
 }
@@ -89,6 +88,13 @@ bool Engine::can_move(const Value& value) const {
 bool Engine::can_evict(const Value& value) const {
   return value.pool_index != Value::kNowhere ||
          (value.is_candidate && (value.stored || has_room_to_store(value)));
+}
+
+Bytes Engine::evictable_bytes() const {
+  if (candidate_bytes_ <= link_.capacity - stored_bytes_) return pool_bytes_ + candidate_bytes_;
+  Bytes bytes = pool_bytes_;
+  for (const Value* constant : evictable_constants()) bytes += constant->bytes;
+  return bytes;
 }
 
 bool Engine::try_evict(Value& value) {
@@ -100,6 +106,7 @@ bool Engine::try_evict(Value& value) {
   if (value.producer == nullptr) store(value);
   await_store(value);
   if (value.producer == nullptr && !value.stored) return false;
+  if (value.offloadable) steps_since_a_constant_left_ = 0;
   free(value);
   ++counters_.evictions;
   return true;
@@ -109,14 +116,14 @@ void Engine::free(Value& value) {
   DTR_REQUIRE(value.transfer == Value::Transfer::kNone);
   set_resident(value, false);
   backend_.free(value);
+  counters_.needless_wait += std::exchange(value.replays_wait, std::nullopt).value_or(0);
 }
 
 // One that is still being stored stays evictable instead, as freeing it would have to wait.
 void Engine::free_dead(Value& value) {
-  const bool is_arriving = value.transfer == Value::Transfer::kFetch;
   const bool could_come_back = value.producer != nullptr || value.stored;
-  if (!(value.resident || is_arriving) || !could_come_back || policy_->keeps(value)) return;
-  if (is_arriving) return cancel_fetch(value);
+  if (!(value.resident || is_arriving(value)) || !could_come_back || policy_->keeps(value)) return;
+  if (is_arriving(value)) return cancel_fetch(value);
   if (is_being_stored(value)) return;
   await_store(value);
   if (value.producer != nullptr || value.stored) free(value);
@@ -140,6 +147,7 @@ void Engine::set_resident(Value& value, bool resident) {
   if (value.resident == resident) return;
   value.resident = resident;
   resident_bytes_ += resident ? value.bytes : -value.bytes;
+  if (resident) backend_.on_resident(value);
   update_pool(value);
   update_wanted(value);
   policy_->on_changed(value);
@@ -151,6 +159,7 @@ void Engine::update_pool(Value& value) {
                          value.producer != nullptr && value.bytes > 0 &&
                          (value.pending == 0 || pending_exposed_);
   if (evictable == (value.pool_index != Value::kNowhere)) return;
+  pool_bytes_ += evictable ? value.bytes : -value.bytes;
   if (evictable) {
     value.pool_index = pool_.size();
     pool_.push_back(&value);

@@ -119,8 +119,10 @@ class Simulation final : Backend {
   }
 
   bool is_too_slow(Nanos more) const {
-    const Nanos excused = options_.waits_are_slowdown ? 0 : engine_.counters().transfer_wait;
-    return static_cast<double>(engine_.counters().lost_time() - excused + more) >
+    const Counters& counters = engine_.counters();
+    const Nanos excused =
+        options_.waits_are_slowdown ? 0 : counters.transfer_wait - counters.needless_wait;
+    return static_cast<double>(counters.lost_time() - excused + more) >
            (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost + excused);
   }
 
@@ -170,7 +172,7 @@ class Simulation final : Backend {
     if (by_rows.rows) {
       begin_by_rows(event, by_rows);
     } else {
-      engine_.begin_call(inputs_, event.call.signature);
+      engine_.begin_call(inputs_, event.call.name);
     }
     running_ = event.call.name;
     results_.clear();
@@ -215,8 +217,8 @@ class Simulation final : Backend {
     }
     call.rows.may_be_born_evicted =
         call.rows.may_be_born_evicted && event.results.size() == 1 && event.written.empty();
-    engine_.begin_call(inputs_, event.call.signature, call);
-    engine_.begin_tiles(inputs_, event.call.signature, call);
+    engine_.begin_call(inputs_, event.call.name, call);
+    engine_.begin_tiles(inputs_, event.call.name, call);
   }
 
   void untrack(Value& value, Event::Kind kind) {

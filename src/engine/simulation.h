@@ -32,7 +32,8 @@ struct SimulationOptions {
   // Whether the policy is shown the trace first. If not, `plan` acts as it does in a real run.
   bool foresight = true;
   Link link;
-  // If not, waits for transfers count as part of the plain step, as they do in a real run.
+  // If not, waits for transfers count as part of the plain step unless replays cause them, as in a
+  // real run.
   bool waits_are_slowdown = true;
 };
 

@@ -50,12 +50,7 @@ Bytes missing_bytes(std::span<Value* const> inputs) {
 bool Engine::fits(Bytes bytes) const { return backend_.bytes_in_use() - limit_ <= -bytes; }
 
 // Once all that can go has been evicted.
-bool Engine::could_fit(Bytes bytes) const {
-  for (const Value* value : values_) {
-    if (can_evict(*value)) bytes -= value->bytes;
-  }
-  return fits(bytes);
-}
+bool Engine::could_fit(Bytes bytes) const { return fits(bytes - evictable_bytes()); }
 
 // The room is what the limit leaves for the engine's values.
 bool Engine::takes_part_of_the_room(Bytes bytes, Bytes parts) const {
@@ -79,11 +74,11 @@ bool Engine::is_too_large(std::span<Value* const> inputs, const RowInfo& rows) {
   return !fits(chain.streamed.empty() ? bytes : bytes + ample_scratch(chain));
 }
 
-Way Engine::choose_way(std::span<Value* const> inputs, std::uint64_t signature,
+Way Engine::choose_way(std::span<Value* const> inputs, std::string_view name,
                        const CallByRows& call) {
   const bool may_wait = call.rows.may_be_born_evicted &&
                         (call.overwrites < 0 || inputs[call.overwrites]->needs_replay());
-  if (const auto planned = policy_->planned_way(signature)) {
+  if (const auto planned = policy_->planned_way(name)) {
     if (*planned == Way::kBornEvicted && may_wait) return Way::kBornEvicted;
     if (*planned != Way::kWhole) return Way::kByTiles;
     const Bytes needed = call.rows.whole_bytes + missing_bytes(inputs);
@@ -93,9 +88,9 @@ Way Engine::choose_way(std::span<Value* const> inputs, std::uint64_t signature,
   return may_wait ? Way::kBornEvicted : Way::kByTiles;
 }
 
-void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature, CallByRows& call) {
-  if (agendas_.empty() && policy_->reads_trace()) run_policys_replays(inputs, signature);
-  const Way way = choose_way(inputs, signature, call);
+void Engine::begin_call(std::span<Value* const> inputs, std::string_view name, CallByRows& call) {
+  work_ahead(inputs, name);
+  const Way way = choose_way(inputs, name, call);
   call.way = Way::kWhole;
   if (way == Way::kWhole) return lock_and_restore(inputs);
 
@@ -121,11 +116,11 @@ void Engine::begin_call(std::span<Value* const> inputs, std::uint64_t signature,
   has_tiled_ = has_tiled_ || way == Way::kBornEvicted;
 }
 
-void Engine::begin_tiles(std::span<Value* const> inputs, std::uint64_t signature,
+void Engine::begin_tiles(std::span<Value* const> inputs, std::string_view name,
                          CallByRows& call) {
   if (call.way != Way::kByTiles) return;
   const Bytes needed = call.rows.result_bytes + ample_scratch(call.run);
-  const auto planned = policy_->planned_way(signature);
+  const auto planned = policy_->planned_way(name);
   Value* donor = nullptr;
   if (call.overwrites < 0 && (planned == Way::kOverAnInput || !fits(needed) || tiles_everything_)) {
     const bool must = planned == Way::kOverAnInput || tiles_everything_ || !could_fit(needed);

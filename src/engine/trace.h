@@ -46,6 +46,9 @@ struct CallInfo {
   RowInfo rows;
 };
 
+// As the name of a call that is about to begin: nothing may be replayed or fetched ahead of it.
+inline constexpr std::string_view kUnforeseen = "?";
+
 // Where a constant is when it appears. All but the first kind are offloadable.
 enum class Placement : std::uint8_t { kFixed, kResident, kResidentAndStored, kOffloaded };
 

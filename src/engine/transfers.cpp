@@ -34,38 +34,13 @@ double Engine::cost_of_offloading(const Value& value) const {
   return static_cast<double>(link_.time(value.bytes) * (value.stored ? 1 : 2));
 }
 
-void Engine::update_candidates(Value& value) {
-  const bool is_candidate = value.offloadable && link_.is_open() && value.resident &&
-                            value.locks == 0 && !value.pinned && value.bytes > 0 &&
-                            (value.pending == 0 || pending_exposed_);
-  if (is_candidate == std::exchange(value.is_candidate, is_candidate)) return;
-  if (is_candidate) {
-    candidates_.emplace(std::pair(value.last_run, value.id), &value);
-    policy_->on_offloadable(value);
-  } else {
-    candidates_.erase({value.last_run, value.id});
+Nanos Engine::fetches_to_replay(const Operator& op) const {
+  if (!are_constants_leaving()) return 0;
+  Nanos time = 0;
+  for (const Operator::Input& input : op.inputs) {
+    if (input.value->offloadable) time += link_.time(input.value->bytes);
   }
-}
-
-std::vector<Value*> Engine::evictable_constants() const {
-  std::vector<Value*> values;
-  for (const auto& [order, value] : candidates_) {
-    if (can_evict(*value)) values.push_back(value);
-  }
-  return values;
-}
-
-// Steps go through their weights in order, so the one that was used last is needed last. But a few
-// runs in a row often read the same one, as in a layer's backward pass or an optimizer's update.
-Value* Engine::choose_offloadable() const {
-  if (candidates_.empty()) return nullptr;
-  constexpr std::uint64_t kRecentRuns = 16;
-  const auto recent = candidates_.lower_bound({runs_ - std::min(runs_, kRecentRuns), 0});
-  const auto can_go = [&](const auto& entry) { return can_evict(*entry.second); };
-  const auto earlier = std::find_if(std::reverse_iterator(recent), candidates_.rend(), can_go);
-  if (earlier != candidates_.rend()) return earlier->second;
-  const auto later = std::find_if(recent, candidates_.end(), can_go);
-  return later != candidates_.end() ? later->second : nullptr;
+  return time;
 }
 
 // The policy's victim is dropped or stored, or else a constant goes: whichever costs least by byte.
@@ -73,9 +48,13 @@ Value& Engine::weigh_offloading(Value& victim) {
   if (victim.stored) return victim;
   const double dropping = policy_->cost_of_dropping(victim);
   const double offloading = cost_of_offloading(victim);
-  if (Value* constant = choose_offloadable()) {
+  if (Value* constant = choose_constant(Urgency::kForRoom)) {
     const double ratio = static_cast<double>(victim.bytes) / static_cast<double>(constant->bytes);
-    if (cost_of_offloading(*constant) * ratio <= std::min(dropping, offloading)) return *constant;
+    // A value that has come back once is likely to be wanted yet again, and a constant to stay away.
+    const double times = victim.producer->replays + 1;
+    if (cost_of_offloading(*constant) * ratio <= times * times * std::min(dropping, offloading)) {
+      return *constant;
+    }
   }
   // Nothing hides this store, and what dropping adds beyond the victim's own operator is a guess,
   // often far too high. So offloading must win clearly.
@@ -90,7 +69,7 @@ Value& Engine::weigh_offloading(Value& victim) {
 
 void Engine::store(Value& value) {
   // A running kernel may be writing one that is locked.
-  if (value.stored || !has_room_to_store(value) || !can_move(value)) return;
+  if (value.stored || !value.resident || !has_room_to_store(value) || !can_move(value)) return;
   if (!backend_.begin_store(value)) {
     link_.capacity = stored_bytes_;
     return;
@@ -119,8 +98,7 @@ void Engine::await_transfer(Value& value) {
 }
 
 void Engine::prefetch(Value& value) {
-  const bool is_away = value.stored && !value.resident && value.transfer == Value::Transfer::kNone;
-  if (!is_away) return;
+  if (!is_away(value)) return;
   // Only what the policy offers makes way, as the value is not needed yet.
   while (backend_.bytes_in_use() - limit_ > -value.bytes) {
     Value* offered = policy_->offer();
@@ -140,7 +118,9 @@ void Engine::begin_fetch(Value& value) {
 }
 
 void Engine::end_fetch(Value& value) {
+  const Nanos waited = counters_.transfer_wait;
   await_transfer(value);
+  if (scheduled_replays_ > 0) value.replays_wait = counters_.transfer_wait - waited;
   try {
     backend_.end_fetch(value);
   } catch (...) {
@@ -152,12 +132,17 @@ void Engine::end_fetch(Value& value) {
   set_resident(value, true);
 }
 
+void Engine::await_fetch(Value& value) {
+  try {
+    if (is_arriving(value)) end_fetch(value);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 // Fetches those that are offloaded. REQUIRES: all are locked.
 void Engine::fetch_all(std::span<Value* const> values) {
   for (Value* value : values) {
-    if (value->stored && !value->resident && value->transfer == Value::Transfer::kNone) {
-      begin_fetch(*value);
-    }
+    if (is_away(*value)) begin_fetch(*value);
   }
   for (Value* value : values) {
     if (value->transfer == Value::Transfer::kFetch) end_fetch(*value);
@@ -173,7 +158,7 @@ void Engine::cancel_fetch(Value& value) {
 bool Engine::cancel_a_fetch(bool even_if_planned) {
   const auto found =
       std::ranges::find_if(arriving_.rbegin(), arriving_.rend(), [&](const Value* value) {
-        return value->locks == 0 && (even_if_planned || !policy_->keeps(*value));
+        return value->locks == 0 && (even_if_planned || !(policy_->keeps(*value) || is_read_soon(*value)));
       });
   if (found == arriving_.rend()) return false;
   cancel_fetch(**found);

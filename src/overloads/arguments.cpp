@@ -17,6 +17,44 @@ bool is_shape_only(const OperatorInfo& info, const at::Tensor& tensor, Place pla
   return info.has(kShapeOnly) && place.argument == 0;
 }
 
+// Sizes and integers pass through `coarsen`.
+template <typename Coarsen>
+std::uint64_t hash_call(const OperatorInfo& info, const Arguments& tensors,
+                        std::span<const c10::IValue> values, Coarsen coarsen) {
+  std::uint64_t hash = info.name_hash;
+  const auto mix = [&](std::int64_t number) {
+    constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
+    hash = (std::rotl(hash, 23) ^ static_cast<std::uint64_t>(number)) * kOddMultiplier;
+  };
+  for (const Argument& argument : tensors) {
+    const c10::TensorImpl& impl = argument.impl();
+    mix(argument.place.argument);
+    mix(static_cast<std::int64_t>(impl.dtype().toScalarType()));
+    if (!is_ordinary(impl)) continue;
+    for (const std::int64_t size : impl.sizes()) mix(coarsen(size));
+    mix(impl.is_contiguous() ? -1 : -2);
+  }
+  // Floating-point scalars are left out: a learning rate changes every step and no cost.
+  const auto mix_if_whole = [&](const c10::IValue& value) {
+    if (value.isInt()) mix(coarsen(value.toInt()));
+    if (value.isBool()) mix(value.toBool() ? 1 : 0);
+  };
+  for (const c10::IValue& value : values) {
+    mix_if_whole(value);
+    if (value.isList()) std::ranges::for_each(value.toListRef(), mix_if_whole);
+  }
+  return hash;
+}
+
+// See Note [Resisting accumulation].
+void hide_density(const Argument& granted, bool hidden) {
+  using checkpoint_tensor::CheckpointTensorImpl;
+  if (granted.granted->resists_accumulation() && granted.storage() == granted.granted &&
+      &typeid(granted.impl()) == &typeid(CheckpointTensorImpl)) {
+    static_cast<CheckpointTensorImpl&>(granted.impl()).hide_density(hidden);
+  }
+}
+
 }  // namespace
 
 Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> values,
@@ -35,7 +73,9 @@ Arguments::Arguments(const OperatorInfo& info, std::span<const c10::IValue> valu
 void Arguments::grant() {
   for (Argument& argument : *this) {
     argument.granted = argument.tracked();
-    if (argument.granted != nullptr) ++argument.granted->kernels;
+    if (argument.granted == nullptr) continue;
+    ++argument.granted->kernels;
+    hide_density(argument, false);
   }
 }
 
@@ -52,7 +92,9 @@ void Arguments::revoke() {
     if (std::exchange(argument.watched, false) && argument.granted->value != nullptr) {
       checkpoint_tensor::stop_watching(*argument.granted);
     }
-    if (argument.granted != nullptr) --std::exchange(argument.granted, nullptr)->kernels;
+    if (argument.granted == nullptr) continue;
+    hide_density(argument, true);
+    --std::exchange(argument.granted, nullptr)->kernels;
   }
 }
 
@@ -68,33 +110,16 @@ void Arguments::list_plain(std::vector<int>& positions) const {
 
 std::uint64_t signature_of(const OperatorInfo& info, const Arguments& tensors,
                            std::span<const c10::IValue> values) {
-  std::uint64_t hash = info.name_hash;
-  const auto mix = [&](std::int64_t number) {
-    constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
-    hash = (std::rotl(hash, 23) ^ static_cast<std::uint64_t>(number)) * kOddMultiplier;
-  };
-  for (const Argument& argument : tensors) {
-    const c10::TensorImpl& impl = argument.impl();
-    mix(argument.place.argument);
-    mix(static_cast<std::int64_t>(impl.dtype().toScalarType()));
-    if (!is_ordinary(impl)) continue;
-    for (const std::int64_t size : impl.sizes()) mix(size);
-    mix(impl.is_contiguous() ? -1 : -2);
-  }
-  // Floating-point scalars are left out: a learning rate changes every step and no cost.
-  for (const c10::IValue& value : values) {
-    if (value.isInt()) {
-      mix(value.toInt());
-    } else if (value.isBool()) {
-      mix(value.toBool() ? 1 : 0);
-    } else if (value.isList()) {
-      for (const c10::IValue& element : value.toListRef()) {
-        if (element.isInt()) mix(element.toInt());
-        if (element.isBool()) mix(element.toBool() ? 1 : 0);
-      }
-    }
-  }
-  return hash;
+  return hash_call(info, tensors, values, std::identity());
+}
+
+std::uint64_t family_of(const OperatorInfo& info, const Arguments& tensors,
+                        std::span<const c10::IValue> values) {
+  return hash_call(info, tensors, values, [](std::int64_t number) {
+    constexpr std::int64_t kLeastSize = 16;  // Smaller numbers are often dimensions or modes.
+    if (number < kLeastSize) return number;
+    return static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(number)));
+  });
 }
 
 bool is_ordinary(const c10::TensorImpl& impl) {

@@ -72,6 +72,10 @@ class Arguments : public c10::SmallVector<Argument, 4> {
 std::uint64_t signature_of(const OperatorInfo& info, const Arguments& tensors,
                            std::span<const c10::IValue> values);
 
+// The same, where sizes and integers need agree only in their leading bit.
+std::uint64_t family_of(const OperatorInfo& info, const Arguments& tensors,
+                        std::span<const c10::IValue> values);
+
 // Whether a tensor is dense, strided and nothing more, so that its layout says all about it.
 bool is_ordinary(const c10::TensorImpl& impl);
 

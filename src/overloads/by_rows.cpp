@@ -276,7 +276,7 @@ FirstRun run_by_rows(Call& call, const Circumstances& at, const engine::CallByRo
                         call.info.is_mutable ? 0 : by_rows.rows.result_bytes,
                         TileChain::Writes::kInPlace);
     if (at.device.is_cpu())
-      at.runtime.call_statistics().add_timing(at.signature, tiler.time_of_last_call());
+      at.runtime.costs().calls.add_timing(at.signature, tiler.time_of_last_call());
   }
   if (!call.info.is_mutable) keep_strides(call, results.front());
   const locking::Unlocked unlocked;  // The stack's tensors may have Python objects.

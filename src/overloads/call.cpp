@@ -32,6 +32,11 @@ Runtime* choose_runtime(const Call& call) {
   return chosen;
 }
 
+// 1 for a copy to another device, which takes other time and memory than the same copy from it.
+std::uint64_t leaves(const Call& call, c10::Device device) {
+  return call.device_argument().value_or(device) != device ? 1 : 0;
+}
+
 // False if the runtime has stopped since it was chosen.
 bool run_under(Runtime& runtime, Call& call) {
   const locking::Lock lock;
@@ -102,11 +107,13 @@ Circumstances::Circumstances(Runtime& runtime, const Call& call)
       capturing(stream && runtime.accelerator()->is_capturing(*stream)),
       reads_checkpoints(call.tensors.any([](const Argument& a) { return a.tracked() != nullptr; })),
       causal(call.info.causal != OperatorInfo::kAbsent && call.values[call.info.causal].toBool()),
-      // A copy to another device takes other time and memory than the same copy from it.
-      signature(signature_of(call.info, call.tensors, call.values) +
-                (call.device_argument().value_or(device) != device ? 1 : 0)),
-      known(runtime.call_statistics().find(signature)) {
+      signature(signature_of(call.info, call.tensors, call.values) + leaves(call, device)),
+      known(runtime.costs().calls.find(signature)) {
   DTR_REQUIRE(locking::is_locked());
+  if (!stream || known.is_timed()) return;
+  family = (family_of(call.info, call.tensors, call.values) + 2 * leaves(call, device)) | 1;
+  // A first call is not timed: it sets libraries up, and its shapes may never come again.
+  takes_stopwatch = !capturing && known.calls > 0 && runtime.costs().calibration.wants_timing(family);
 }
 
 void set_evict_after_every_call(bool on) { evict_after_every_call += on ? 1 : -1; }

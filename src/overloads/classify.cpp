@@ -3,6 +3,7 @@
 #include "overloads/accelerated.h"
 #include "overloads/by_rows.h"
 #include "overloads/gradients.h"
+#include "overloads/permutations.h"
 #include "runtime/interception.h"
 
 namespace dtr::overloads {
@@ -92,7 +93,8 @@ Verdict classify(const Call& call, const Circumstances& circumstances, bool foll
   if (verdict != Verdict::kRecorded) return verdict;
   const bool is_exact = static_cast<bool>(rows) ||
                         circumstances.runtime.settings().replay_nondeterministic ||
-                        call.info.is_reproducible(circumstances.device, call.values);
+                        call.info.is_reproducible(circumstances.device, call.values) ||
+                        scatters_by_permutation(call);
   return is_exact ? Verdict::kRecorded : Verdict::kNondeterministic;
 }
 

@@ -43,13 +43,15 @@ FirstRun run_kernel(Call& call, const Circumstances& circumstances, Recording* r
     }
   }
   FirstRun run;
-  if (!circumstances.capturing)
-    run.timer = circumstances.runtime.device().start_timer(circumstances.known);
+  std::optional<device::Stopwatch> stopwatch;
+  if (circumstances.takes_stopwatch && circumstances.stream) stopwatch.emplace(*circumstances.stream);
+  run.timer = circumstances.runtime.device().start_timer(circumstances.known);
   // A custom operator may have meant to catch a refusal.
   const auto tolerated =
       info.is_builtin ? KernelScope::Shortage::kOfDevice : KernelScope::Shortage::kRefusal;
   run.fell_back = KernelScope(info.name, info.trusted, recording != nullptr)
                       .run([&] { run.results = call.kernel(nullptr); }, tolerated);
+  if (stopwatch) run.laps = stopwatch->stop();
 
   // Most custom operators draw nothing, and their replays should leave the default generator alone.
   if (draw && !info.is_builtin &&

@@ -7,6 +7,7 @@ namespace dtr::overloads {
 struct FirstRun {
   std::span<c10::IValue> results;
   device::Timer timer;     // Still running.
+  device::Laps laps;       // On an accelerator instead, if the kernel was timed.
   bool fell_back = false;  // The kernel carried on after a failed allocation.
 };
 

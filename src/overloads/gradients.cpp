@@ -1,5 +1,8 @@
 #include "overloads/gradients.h"
 
+#include "runtime/modules.h"
+#include "runtime/origins.h"
+
 namespace dtr::overloads {
 namespace {
 
@@ -45,6 +48,15 @@ void mark_writes_as_from_gradients(const Call& call, const Circumstances& circum
       mark_as_from_gradients(*argument.storage(), circumstances);
     }
   }
+}
+
+bool runs_a_layer(const Call& call) {
+  const auto is_weight = [](const Argument& argument) {
+    const runtime::Origin* origin = runtime::Origins::instance().find(argument.storage());
+    return !argument.written && origin != nullptr && origin->kind == runtime::Kind::kWeights;
+  };
+  return c10::GradMode::is_enabled() && !runtime::this_threads_module().label.empty() &&
+         call.tensors.any(is_weight);
 }
 
 bool is_update(const Call& call, const Circumstances& circumstances) {

@@ -4,7 +4,7 @@
 #include "overloads/accelerated.h"
 #include "overloads/attribution.h"
 #include "overloads/by_rows.h"
-#include "overloads/estimates.h"
+#include "overloads/call_costs.h"
 #include "overloads/gradients.h"
 #include "overloads/offloading.h"
 #include "overloads/view.h"
@@ -44,7 +44,7 @@ void OpenCall::prepare() {
 FirstRun OpenCall::run() {
   Recording* const recording = recording_ ? &*recording_ : nullptr;
   if (by_rows_) {
-    runtime_.ledger().begin_tiles(inputs_, circumstances_.signature, *by_rows_);
+    runtime_.ledger().begin_tiles(inputs_, call_.info.name, *by_rows_);
     way_ = by_rows_->way;
   }
   if (!by_rows_ || way_ == engine::Way::kWhole) return run_kernel(call_, circumstances_, recording);
@@ -64,7 +64,9 @@ void OpenCall::enter() {
     }
   }
   stage_ = Stage::kEntered;
-  runtime_.enter(circumstances_.position, circumstances_.reads_checkpoints);
+  runtime::AutogradPosition position = circumstances_.position;
+  position.runs_frozen_layer = runtime_.steps().awaits_forward() && !position.in_backward && runs_a_layer(call_);
+  runtime_.enter(position, circumstances_.reads_checkpoints);
   for (const Argument& argument : call_.tensors) {
     if (!argument.shape_only && argument.tracked() == nullptr &&
         argument.is_on(circumstances_.device)) {
@@ -156,8 +158,7 @@ void OpenCall::lock_inputs() {
   if (rows_) by_rows_ = prepare_rows(call_, circumstances_, rows_, verdict_ == Verdict::kRecorded);
   if (by_rows_ && std::cmp_greater_equal(by_rows_->overwrites, inputs_.size()))
     by_rows_->overwrites = -1;
-  // No plan knows the signature 0, so none replays anything during capture.
-  runtime_.ledger().begin_call(inputs_, circumstances_.capturing ? 0 : circumstances_.signature,
+  runtime_.ledger().begin_call(inputs_, circumstances_.capturing ? engine::kUnforeseen : call_.info.name,
                                by_rows_ ? &*by_rows_ : nullptr);
   stage_ = Stage::kInputsLocked;
 }
@@ -221,7 +222,7 @@ void OpenCall::finish(FirstRun& run) {
   static auto& info = *new engine::CallInfo;
   info.name = call_.info.name;
   info.signature = circumstances_.signature;
-  const engine::Nanos cost = info.cost = learn_cost(run, found.bytes);
+  const engine::Nanos cost = info.cost = learn_cost(call_, circumstances_, run, found.bytes);
   info.module = runtime::this_threads_module().label;
   info.replay_scratch = 0;
   info.rows = by_rows_ ? by_rows_->rows : engine::RowInfo();
@@ -252,30 +253,6 @@ void OpenCall::complete(Recording& recording, const NewResults& found, FirstRun&
   recording.complete(found, run.results, info, way_, gradient_depth);
   stage_ = Stage::kEnded;
   recording.copy_exposed_inputs();
-}
-
-// Returns what a replay is expected to take.
-engine::Nanos OpenCall::learn_cost(FirstRun& run, Bytes result_bytes) {
-  cost::CallStatistics& statistics = runtime_.call_statistics();
-  std::optional<engine::Nanos> time;
-  cost::CallStatistics::Entry learned = circumstances_.known;
-  if (!circumstances_.capturing) {
-    time = runtime_.device().stop_timer(run.timer, circumstances_.signature, statistics);
-    learned = statistics.add_call(circumstances_.signature, result_bytes);
-  }
-  if (!time && learned.timings > 0) time = learned.cost;
-  const engine::Nanos cost =
-      learned.timings > 0 ? learned.replay_cost()
-                          : runtime_.settings().profile->estimate(estimate_work(
-                                call_.info, call_.tensors, circumstances_.causal, run.results));
-  runtime_.scopes().unreported().compute_seconds += engine::to_seconds(time.value_or(cost));
-
-  using Phase = runtime::StepTracker::Phase;
-  const Phase phase = runtime_.steps().phase();
-  const bool is_forward =
-      phase == Phase::kNoGraph || phase == Phase::kForward || circumstances_.position.extends_graph;
-  runtime_.limiter().slowdown().add_first_run(cost, is_forward);
-  return cost;
 }
 
 // These were placed as if they would be movable; see Note [A full card].

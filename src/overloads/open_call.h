@@ -39,7 +39,6 @@ class OpenCall {
   void complete(Recording& recording, const NewResults& found, FirstRun& run,
                 engine::CallInfo& info);
 
-  engine::Nanos learn_cost(FirstRun& run, Bytes result_bytes);
   void pack_low(const NewResults& unadopted);
   void hand_over_written();
 

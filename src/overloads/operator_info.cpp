@@ -118,6 +118,8 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     if (label == "dropout_p") dropout = i;
     if (label == "dtype") dtype = i;
     if (label == "value" || label == "values" || label == "src") source = i;
+    if (label == "index" || label == "indices") index = i;
+    if (label == "accumulate" || label == "reduce") accumulate = i;
     if (label == "weight") weight = i;
     if (label == "transposed") transposed = i;
     if (label == "is_causal") causal = i;
@@ -152,6 +154,10 @@ bool OperatorInfo::draws_random_numbers(std::span<const c10::IValue> arguments) 
 
 bool OperatorInfo::is_transposed(std::span<const c10::IValue> arguments) const {
   return is_set(transposed, arguments) || name.find("transpose") != std::string_view::npos;
+}
+
+bool OperatorInfo::accumulates(std::span<const c10::IValue> arguments) const {
+  return accumulate != kAbsent && (arguments[accumulate].isString() || is_set(accumulate, arguments));
 }
 
 bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> arguments) const {

@@ -26,6 +26,7 @@ struct OperatorInfo {
   }
   bool draws_random_numbers(std::span<const c10::IValue> arguments) const;
   bool is_transposed(std::span<const c10::IValue> arguments) const;
+  bool accumulates(std::span<const c10::IValue> arguments) const;
   bool is_reproducible(c10::Device device, std::span<const c10::IValue> arguments) const;
 
   c10::OperatorHandle handle;
@@ -61,6 +62,8 @@ struct OperatorInfo {
   int dropout = kAbsent;
   int dtype = kAbsent;
   int source = kAbsent;
+  int index = kAbsent;
+  int accumulate = kAbsent;
   int weight = kAbsent;
   int transposed = kAbsent;
   int causal = kAbsent;

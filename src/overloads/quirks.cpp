@@ -53,6 +53,7 @@ Table make_table() {
        "native_layer_norm", "native_batch_norm", "native_dropout", "constant_pad_nd"});
   add(kRacesOnlyInRounding, {"cumsum", "cumprod", "scatter_add", "index_add", "bincount"});
   add(kRacesOnlyAmongValues, {"scatter", "index_put", "_index_put_impl"});
+  add(kRacesOnlyOnRepeatedIndices, {"index_copy", "index_put", "_index_put_impl", "scatter"});
   return table;
 }
 

@@ -43,6 +43,8 @@ enum Quirk : std::uint32_t {
   kAlwaysRacy = 1 << 16,
   // Writes `out` and `scheduler_metadata`, and appends any `k_new` to k and v, without saying so.
   kWritesAttentionBuffers = 1 << 17,
+  // Its threads meet only where its one index tensor names a place twice.
+  kRacesOnlyOnRepeatedIndices = 1 << 18,
 };
 
 // The quirks of "namespace::name". An in-place operator has those of its functional form.

@@ -1,6 +1,7 @@
 #include "overloads/results.h"
 
 #include "overloads/gradients.h"
+#include "runtime/autograd_clock.h"
 
 namespace dtr::overloads {
 namespace {
@@ -63,7 +64,12 @@ c10::intrusive_ptr<CheckpointStorage> adopt(const NewResult& result, std::span<c
     checkpoint_tensor::drop_later(checkpoint_tensor::reference_to(impl));
   }
   auto storage = c10::make_intrusive<CheckpointStorage>(*peek_storage(impl), owner);
-  storage->resists_accumulation = resists_accumulation;
+  if (resists_accumulation) {
+    storage->resist_accumulation();
+    runtime::call_if_backward_succeeds([weak = checkpoint_tensor::Slot::Weak(storage)] {
+      if (const auto gradient = weak.lock()) gradient->stop_resisting_accumulation();
+    });
+  }
   replay::put_tensor(results, result.place,
                      at::Tensor(checkpoint_tensor::CheckpointTensorImpl::make(
                          impl, c10::Storage(storage), impl.version_counter())));

@@ -3,6 +3,7 @@
 #include "checkpoint_tensor/held_inputs.h"
 #include "runtime/autograd_clock.h"
 #include "runtime/origins.h"
+#include "runtime/tenants.h"
 
 namespace dtr::runtime {
 namespace {
@@ -12,7 +13,7 @@ constexpr Bytes kLeastLargeBlock = device::BlockCache::kLargestSmallBlock + 1;
 
 bool is_near(Bytes a, Bytes b, Bytes parts) { return std::abs(a - b) <= b / parts; }
 
-// Placing a block takes a survey of the cache, and activations may be just as large as a weight.
+// Placing a block may take a copy of another, and activations may be just as large as a weight.
 bool may_get_a_gradient(const c10::StorageImpl* storage) {
   const Origin* origin = Origins::instance().find(storage);
   return origin == nullptr || (origin->kind == Kind::kWeights && origin->gradients > 0);
@@ -43,19 +44,18 @@ Bytes Card::choose_working_limit() {
   const Bytes ceiling = device_.ceiling();
   if (!is_near(ceiling, steady_ceiling_, 2 * kCardParts)) steady_ceiling_ = ceiling;
   crowded_ = is_near(cache_target(ceiling), reached_target_, 8);
-  const int margin = crowded_ ? margin_parts_ : kFirstMargin;
-  if (margin == 0) return limit();
-  return std::min(limit(), usable(steady_ceiling_) - margin * (steady_ceiling_ / kCardParts));
+  if (crowded_ && !keeps_margin_) return limit();
+  constexpr Bytes kMarginParts = 32;
+  return std::min(limit(), usable(steady_ceiling_) - steady_ceiling_ / kMarginParts);
 }
 
 void Card::become_crowded(Bytes ceiling) {
   if (crowded_.exchange(true)) return;
   reached_target_ = cache_target(ceiling);
   steady_ceiling_ = ceiling;
-  gathered_ = outgrew_segments_ = false;
+  gathered_ = false;
   most_unmovable_ = shortfall_of_others_ = 0;
-  margin_parts_ = kFirstMargin;
-  least_for_edge_ = engine::kNoLimit;
+  keeps_margin_ = true;
 }
 
 void Card::note_miss(Bytes ceiling, Bytes unmovable) {
@@ -69,11 +69,7 @@ bool Card::serves_from_gathered(Bytes request) const {
 }
 
 void Card::note_flush_for(Bytes request) {
-  if (!is_gathered()) return;
-  if (serves_from_gathered(request)) {
-    outgrew_segments_ = true;
-    return;
-  }
+  if (!is_gathered() || serves_from_gathered(request)) return;
   // At least one part of the card, so that a few steps are enough to learn it.
   const Bytes more = std::max(2 * request, steady_ceiling_ / kCardParts);
   shortfall_of_others_ = std::min(shortfall_of_others_ + more, steady_ceiling_ / 4);
@@ -81,10 +77,8 @@ void Card::note_flush_for(Bytes request) {
 
 void Card::begin_step() {
   if (std::exchange(after_forward_, false)) review_last_step();
-  const bool margin_was_short = std::exchange(evicted_against_plan_, 0) > steady_ceiling_ / 8;
-  if (margin_was_short && margin_parts_ > 0) {
-    margin_parts_ = std::min(margin_parts_ + 1, kLargestMargin);
-  }
+  // Any hole will do in the small segments that gathering has left.
+  floor_ = {is_gathered() ? reached_target_ / kCardParts : 0, 0};
 }
 
 void Card::begin_forward() {
@@ -100,17 +94,9 @@ void Card::begin_forward() {
   if (!was_pressed_ || !device_.cache().splits_all_segments() || device_.is_capturing()) return;
   gather_segments(/*flush=*/!gathered_ || device_.flushes() != flushes_when_gathered_);
   gathered_ = true;
+  floor_ = {reached_target_ / kCardParts, 0};
   gathered_stream_ = device_.current_stream();
   flushes_when_gathered_ = device_.flushes();
-
-  // Wherever an operator's few inputs of less than this lie, the gaps between them hold its result.
-  Bytes pool = 0;
-  for (const auto& segment : large_segments()) {
-    pool += device::size_of(segment.blocks) -
-            device::bytes_in(segment.blocks, device::Block::State::kFixed);
-  }
-  const Bytes spare = pool - most_unmovable_;
-  least_for_edge_ = std::max(std::clamp(spare / 4, pool / 32, pool / 6), kLeastLargeBlock);
 }
 
 void Card::begin_backward() {
@@ -168,17 +154,10 @@ bool Card::may_last(Bytes request) const {
   return gathered_ && !is_in_backward();
 }
 
-bool Card::would_tie_down(const device::Segment& segment, Bytes request) const {
-  return !gathered_ && !segment.expandable && device_.cache().splits_all_segments() &&
-         device::size_of(segment.blocks) >= std::max(2 * request, 2 * steady_ceiling_ / kCardParts);
-}
-
 // Without a flush, this takes up the room that the program's own empty_cache() has left.
 void Card::gather_segments(bool flush) {
   const auto bytes_of_other_pools = [&] {
-    Bytes bytes = device_.reserved_bytes();
-    for (const auto& segment : large_segments()) bytes -= device::size_of(segment.blocks);
-    return bytes;
+    return device_.reserved_bytes() - device_.cache().large_blocks().bytes();
   };
   Bytes owed = 0;  // Small blocks and other streams will want their segments back, and more.
   if (flush) {
@@ -203,7 +182,7 @@ void Card::take_segments(Bytes bytes) {
   const Bytes page = device_.cache().segment_bytes(kLeastLargeBlock);
   const Bytes unit = device_.cache().block_bytes(last_largest_request_) + 2 * page;
   const Bytes units = bytes / unit;
-  const bool is_tight = outgrew_segments_ || bytes < 2 * most_unmovable_;
+  const bool is_tight = bytes < 2 * most_unmovable_;
   const Bytes count = is_tight ? 1 : std::clamp<Bytes>(units, 1, kMostSegments);
   std::vector<c10::DataPtr> segments;
   for (Bytes i = 0; i < count; ++i) {
@@ -217,13 +196,7 @@ void Card::take_segments(Bytes bytes) {
 // Within use_mem_pool it does not, and that pool would never give the segments back.
 bool Card::allocates_from_default_pool() {
   const c10::DataPtr probe = device_.allocate(kLeastLargeBlock);
-  return std::ranges::any_of(large_segments(), [&](const device::Segment& segment) {
-    return device::overlaps(segment.blocks, reinterpret_cast<device::Address>(probe.get()), 1);
-  });
-}
-
-std::vector<device::Segment> Card::large_segments() {
-  return device_.cache().segments_for(kLeastLargeBlock);
+  return device_.cache().large_blocks().segment_at(address_of(probe)) != nullptr;
 }
 
 }  // namespace dtr::runtime

@@ -15,15 +15,14 @@
 //    device, once. One segment would serve best, but one surviving tensor would keep all of it from
 //    other streams and processes, so only a tight card gets just one.
 //  - What cannot be moved must not cut those segments into short pieces. Gradients, optimizer state
-//    and the forward pass's plain results are packed at the lower end of the smallest. The largest
-//    results, which are fixed while an operator reads them, go to the edges.
-//  - Holes remain, so the engine works to a lower limit than the card's. That margin grows if a
-//    plan's values still have to be evicted for their places.
+//    and the forward pass's plain results are packed at the lower end of the smallest.
+//  - Holes remain, so the engine works to a slightly lower limit than the card's.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
 
 #include "device/accelerator.h"
+#include "device/windows.h"
 #include "runtime/scopes.h"
 
 namespace dtr::runtime {
@@ -40,7 +39,7 @@ class Card {
   // The limit for the engine under the governing scope: at most that scope's.
   Bytes choose_working_limit();
   // The step cannot keep to that limit, which from now on leaves no margin.
-  void give_up_margin() { margin_parts_ = 0; }
+  void give_up_margin() { keeps_margin_ = false; }
 
   void begin_step();
   void begin_forward();
@@ -53,7 +52,6 @@ class Card {
     if (bytes > largest_request_.load(std::memory_order_relaxed)) largest_request_ = bytes;
   }
   void note_flush_for(Bytes request);
-  void note_evicted_against_plan(Bytes bytes) { evicted_against_plan_ += bytes; }
 
   // The most that may be in use: the scope's limit, or what strict=False has raised it to.
   Bytes limit() const;
@@ -66,24 +64,18 @@ class Card {
   bool serves_from_gathered(Bytes request) const;
   // Whether a block that will not be movable may well outlast the next few operators.
   bool may_last(Bytes request) const;
-  // Whether a lasting block would keep a large segment from being gathered.
-  bool would_tie_down(const device::Segment& segment, Bytes request) const;
-  // These two need no lock. They spare most requests from taking it.
+  // This step has packed lasting blocks up to here.
+  device::WindowFinder::Height& floor() { return floor_; }
+  // Needs no lock. It spares most requests from taking it.
   bool is_crowded() const { return crowded_; }
-  bool belongs_at_an_edge(Bytes request) const { return request >= least_for_edge_; }
 
  private:
-  // In 64ths of the card.
-  static constexpr int kFirstMargin = 2;
-  static constexpr int kLargestMargin = 8;
-
   void become_crowded(Bytes ceiling);
   void review_last_step();
   bool has_lost_its_model() const;
   void gather_segments(bool flush);
   void take_segments(Bytes bytes);
   bool allocates_from_default_pool();
-  std::vector<device::Segment> large_segments();
 
   const engine::Engine& engine_;
   device::Accelerator& device_;
@@ -95,10 +87,8 @@ class Card {
   std::int64_t flushes_when_gathered_ = 0;
   std::optional<c10::Stream> gathered_stream_;
   Bytes shortfall_of_others_ = 0;  // What small blocks and other streams have lacked since.
-  bool outgrew_segments_ = false;
   Bytes most_unmovable_ = 0;  // Beyond what was in use when the forward pass began.
-  int margin_parts_ = kFirstMargin;
-  std::atomic<Bytes> least_for_edge_ = engine::kNoLimit;
+  bool keeps_margin_ = true;
 
   std::atomic<bool> crowded_ = false;  // Whether the governing scope has about that target.
   Bytes steady_ceiling_ = 0;           // The ceiling, without its small changes.
@@ -112,7 +102,7 @@ class Card {
   // Of this step.
   Bytes resting_ = 0;  // In use when its forward pass began.
   std::int64_t evictions_before_ = 0;
-  Bytes evicted_against_plan_ = 0;
+  device::WindowFinder::Height floor_;
   bool after_forward_ = false;
   std::atomic<Bytes> largest_request_ = 0;
   ska::flat_hash_set<Bytes> weight_sizes_;

@@ -6,143 +6,119 @@
 #include "engine/contract.h"
 
 namespace dtr::runtime {
-namespace {
 
 using checkpoint_tensor::Slot;
 using device::Address;
-using device::Block;
-using device::Window;
+using device::Range;
 
-Address address_of(const c10::DataPtr& buffer) { return reinterpret_cast<Address>(buffer.get()); }
-
-}  // namespace
-
-Compactor::Compactor(engine::Engine& engine, device::Accelerator& device, Bytes request,
-                     Bytes most_in_use)
+Compactor::Compactor(engine::Engine& engine, device::Accelerator& device, Tenants& tenants,
+                     Bytes request, Bytes most_in_use)
     : engine_(engine),
       device_(device),
+      tenants_(tenants),
       request_(request),
-      most_in_use_(most_in_use),
-      segments_(device.cache().segments_for(request)) {
+      most_in_use_(most_in_use) {
   DTR_REQUIRE(locking::is_locked());
-  const auto stream = device.current_stream();
-  std::vector<Address> being_stored;
-  Bytes spare_bytes = 0;
-  for (engine::Value* value : engine.values()) {
-    if (!engine.can_move(*value) || Slot::of(*value).stream != stream) continue;
-    const Address address = address_of(Slot::of(*value).buffer());
-    movable_.emplace(address, value);
-    if (engine.is_being_stored(*value)) {
-      being_stored.push_back(address);
-    } else if (engine.is_spare(*value)) {
-      spare_bytes += value->bytes;
-    }
-  }
-  // Clearing such a block would wait for the link, so it stays while others can make way.
-  if (spare_bytes >= request) {
-    for (const Address address : being_stored) movable_.erase(address);
-  }
-  for (device::Segment& segment : segments_) {
-    for (Block& block : segment.blocks) {
-      const auto found = movable_.find(block.address);
-      if (found == movable_.end()) continue;
-      block.state = engine.is_spare(*found->second) ? Block::State::kSpare : Block::State::kMovable;
-    }
-  }
 }
 
-bool Compactor::clear(std::span<const Window> windows, Means means) {
-  std::vector<engine::Value*> tenants;
-  for (const Window window : windows) {
-    for (const Block& block : window) {
-      if (block.state == Block::State::kFree) continue;
-      DTR_REQUIRE(movable_.count(block.address) != 0);
-      tenants.push_back(movable_[block.address]);
+device::WindowFinder Compactor::windows() {
+  return {map(), [this](Address address) {
+            using device::Tenancy;
+            const engine::Value* value = tenants_.find_movable(address, stream_);
+            return value == nullptr                   ? Tenancy::kFixed
+                   : engine_.is_in_transit(*value) ? Tenancy::kInTransit
+                   : engine_.is_spare(*value)        ? Tenancy::kSpare
+                                                     : Tenancy::kMovable;
+          }};
+}
+
+bool Compactor::clear(std::span<const Range> windows, Means means) {
+  std::vector<engine::Value*> values;
+  const device::BlockMap::Blocks& blocks = map().blocks();
+  for (const Range window : windows) {
+    const auto end = blocks.lower_bound(window.end());
+    for (auto block = blocks.lower_bound(window.address); block != end; ++block) {
+      if (block->second.is_free) continue;
+      // Another thread may have taken a hole since the window was found.
+      if (values.emplace_back(tenants_.find_movable(block->first, stream_)) == nullptr) return false;
     }
   }
   // The largest have the fewest holes to choose from.
-  std::ranges::stable_sort(tenants, std::greater<>(), &engine::Value::bytes);
-  const bool cleared = std::ranges::all_of(tenants, [&](engine::Value* value) {
+  std::ranges::stable_sort(values, std::greater<>(), &engine::Value::bytes);
+  return std::ranges::all_of(values, [&](engine::Value* value) {
     return means == Means::kMove ? move(*value, windows) : move_or_evict(*value, windows);
   });
-  plugs_.clear();
-  return cleared;
 }
 
-c10::DataPtr Compactor::take_lower(Window window) {
-  c10::DataPtr block =
-      take(request_, [&](Address address) { return device::overlaps(window, address, request_); });
-  plugs_.clear();
-  return block;
-}
-
-// The allocator splits a block from its lower end, so that end gets a plug first.
-c10::DataPtr Compactor::take_upper(Window window) {
-  for (const device::Segment& segment : device_.cache().segments_for(request_)) {
-    for (const Block& block : segment.blocks) {
-      if (block.state != Block::State::kFree ||
-          !device::overlaps({&block, 1}, window.back().address, 1)) {
-        continue;
-      }
-      const Bytes needed = device_.cache().block_bytes(request_);
-      const Bytes room = most_in_use_ - device_.bytes_in_use() - needed;
-      const Bytes excess = device_.cache().largest_request(std::min(block.bytes - needed, room));
-      if (excess > 0) {
-        plugs_.push_back(take(excess, [&](Address address) { return address == block.address; }));
-      }
-      return take_lower({&block, 1});
-    }
-  }
-  return {};
-}
-
-c10::DataPtr Compactor::take_from_driver() {
-  take(request_, [](Address /*address*/) { return false; });
-  const bool fits = device_.bytes_in_use() <= most_in_use_ - device_.cache().block_bytes(request_);
-  c10::DataPtr block = fits ? device_.allocate(request_) : c10::DataPtr();
-  device_.bytes_in_use();  // The peak is the allocator's, so it counts the plugs too.
-  plugs_.clear();
-  return block;
-}
-
-bool Compactor::move(engine::Value& value, std::span<const Window> windows) {
+bool Compactor::move(engine::Value& value, std::span<const Range> windows) {
+  engine_.await_fetch(value);
   if (!value.resident || engine_.is_spare(value)) return engine_.evict_for_its_place(value);
-  c10::DataPtr target = take(value.bytes, [&](Address address) {
+  c10::DataPtr target = take(value.bytes, [&](Range hole) {
     return std::ranges::none_of(
-        windows, [&](Window w) { return device::overlaps(w, address, value.bytes); });
+        windows, [&](const Range& window) { return window.overlaps({hole.address, value.bytes}); });
   });
   if (!target) return false;
   engine_.await_store(value);
   device_.relocate(Slot::of(value).buffer(), std::move(target), value.bytes);
+  tenants_.note(value);
   return true;
 }
 
 // The policy knows better than the layout what is cheap to lose, so its victims go first, in the
 // hope of a hole for the value.
-bool Compactor::move_or_evict(engine::Value& value, std::span<const Window> windows) {
+bool Compactor::move_or_evict(engine::Value& value, std::span<const Range> windows) {
   constexpr Bytes kVictimBytesPerByte = 2;
+  constexpr int kMostVictims = 16;
   const Bytes enough = engine_.resident_bytes() - kVictimBytesPerByte * value.bytes;
-  if (move(value, windows)) return true;
-  if (engine_.is_planned_to_stay(value)) forced_bytes_ += value.bytes;
-  do {
-    if (engine_.resident_bytes() <= enough || !engine_.evict_one()) {
+  for (int victims = 0; !move(value, windows); ++victims) {
+    if (victims == kMostVictims || engine_.resident_bytes() <= enough || !engine_.evict_one()) {
       return engine_.evict_for_its_place(value);
     }
-  } while (!move(value, windows));
+  }
   return true;
 }
 
 // See Note [Plugs].
-c10::DataPtr Compactor::take(Bytes bytes, c10::function_ref<bool(Address)> is_wanted) {
-  const Bytes most = most_in_use_ - device_.cache().block_bytes(bytes);
-  for (Bytes in_use = device_.bytes_in_use(); in_use <= most;) {
-    c10::DataPtr block = device_.take_cached(bytes);
-    if (!block) break;
-    in_use = device_.bytes_in_use();
-    if (is_wanted(address_of(block))) return block;
-    plugs_.push_back(std::move(block));
+c10::DataPtr Compactor::take(Bytes bytes, IsWanted is_wanted) {
+  constexpr std::size_t kMostPlugs = 64;
+  device::BlockCache& cache = device_.cache();
+  Bytes room = most_in_use_ - device_.bytes_in_use() - cache.block_bytes(bytes);
+  c10::SmallVector<Bytes, 8> plug_sizes;
+  const device::BlockMap::Holes& holes = map().holes();
+  auto hole = holes.lower_bound({cache.rounded(bytes), 0});
+  for (; hole != holes.end() && !is_wanted({hole->second, hole->first}); ++hole) {
+    room -= hole->first;
+    if (room < 0 || plug_sizes.size() == kMostPlugs) return {};
+    const bool is_exact = cache.rounded(hole->first) == hole->first;
+    plug_sizes.push_back(is_exact ? hole->first : cache.largest_request(hole->first));
+  }
+  if (hole == holes.end() || room < 0) return {};
+
+  // The allocator may order its holes a little differently, so each block's address is checked.
+  const auto is_in_place = [&](const c10::DataPtr& block) {
+    return is_wanted({address_of(block), cache.rounded(bytes)});
+  };
+  std::vector<c10::DataPtr> plugs;
+  for (const Bytes size : plug_sizes) {
+    c10::DataPtr plug = take_if_room(size);
+    if (plug && !is_in_place(plug)) plugs.push_back(std::move(plug));
+  }
+  constexpr int kMostSurprises = 8;
+  for (int surprises = 0; surprises < kMostSurprises; ++surprises) {
+    c10::DataPtr block = take_if_room(bytes);
+    if (!block || is_in_place(block)) return block;
+    plugs.push_back(std::move(block));
   }
   return {};
+}
+
+c10::DataPtr Compactor::take_if_room(Bytes bytes) {
+  if (bytes == 0 || device_.bytes_in_use() > most_in_use_ - device_.cache().block_bytes(bytes)) {
+    return {};
+  }
+  c10::DataPtr block = device_.take_cached(bytes);
+  device_.bytes_in_use();  // The peak is the allocator's, so it counts plugs too.
+  return block;
 }
 
 }  // namespace dtr::runtime

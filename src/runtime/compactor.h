@@ -1,54 +1,48 @@
 // Clears chosen stretches of an accelerator's cache, by moving the values in them or evicting them.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-
-#include "device/accelerator.h"
-#include "engine/engine.h"
+#include "runtime/tenants.h"
 
 namespace dtr::runtime {
 
 using engine::Bytes;
 
-// Serves one request. It looks at the cache once, when it is made. REQUIRES: the lock is held for
-// as long as it exists. It finds no segments if the allocator does not show its blocks.
+// Serves one request for a large block. REQUIRES: the lock is held for as long as it exists.
 //
 // Note [Plugs]
 // The allocator cannot be told where to put a block: it takes the smallest free one that fits. So
-// to get a block in one place, we keep each that comes from another, as a plug, and ask again.
+// to get a block in one place, we first take all the holes that it would prefer, each as one plug,
+// and give those back afterwards.
 class Compactor {
  public:
   // Copies and plugs may raise the bytes in use, with all claims, up to `most_in_use`.
-  Compactor(engine::Engine& engine, device::Accelerator& device, Bytes request, Bytes most_in_use);
+  Compactor(engine::Engine& engine, device::Accelerator& device, Tenants& tenants, Bytes request,
+            Bytes most_in_use);
 
-  std::span<const device::Segment> segments() const { return segments_; }
+  // Valid until the next call of another member.
+  device::WindowFinder windows();
 
   enum class Means : std::uint8_t { kMove, kMoveOrEvict };
-  // False if a value is left in them. REQUIRES: the windows are of segments().
-  bool clear(std::span<const device::Window> windows, Means means);
+  // False if a value is left in them.
+  bool clear(std::span<const device::Range> windows, Means means);
 
-  // A block for the request from the lower or upper end of a cleared window, or null.
-  c10::DataPtr take_lower(device::Window window);
-  c10::DataPtr take_upper(device::Window window);
-  // A block for the request that is in none of the present segments, or null.
-  c10::DataPtr take_from_driver();
-
-  // Of values that a plan counts on, and that found no hole.
-  Bytes forced_bytes() const { return forced_bytes_; }
+  // A block for the request from the start of a hole that `is_wanted`, or null.
+  using IsWanted = c10::function_ref<bool(device::Range hole)>;
+  c10::DataPtr take(IsWanted is_wanted) { return take(request_, is_wanted); }
 
  private:
-  bool move(engine::Value& value, std::span<const device::Window> windows);
-  bool move_or_evict(engine::Value& value, std::span<const device::Window> windows);
-  c10::DataPtr take(Bytes bytes, c10::function_ref<bool(device::Address)> is_wanted);
+  const device::BlockMap& map() { return device_.cache().large_blocks(); }
+  bool move(engine::Value& value, std::span<const device::Range> windows);
+  bool move_or_evict(engine::Value& value, std::span<const device::Range> windows);
+  c10::DataPtr take(Bytes bytes, IsWanted is_wanted);
+  c10::DataPtr take_if_room(Bytes bytes);
 
   engine::Engine& engine_;
   device::Accelerator& device_;
+  Tenants& tenants_;
+  std::optional<c10::Stream> stream_ = device_.current_stream();
   Bytes request_;
   Bytes most_in_use_;
-  Bytes forced_bytes_ = 0;
-  std::vector<device::Segment> segments_;
-  ska::flat_hash_map<device::Address, engine::Value*> movable_;
-  std::vector<c10::DataPtr> plugs_;
 };
 
 }  // namespace dtr::runtime

@@ -7,15 +7,15 @@
 
 namespace dtr::runtime {
 
-void Ledger::begin_call(Values inputs, std::uint64_t signature, engine::CallByRows* by_rows) {
+void Ledger::begin_call(Values inputs, std::string_view name, engine::CallByRows* by_rows) {
   report();
   const auto restores = [&] {
     return engine_.counters().recomputed_ops + engine_.counters().fetches;
   };
   const std::int64_t before = restores();
   try {
-    by_rows != nullptr ? engine_.begin_call(inputs, signature, *by_rows)
-                       : engine_.begin_call(inputs, signature);
+    by_rows != nullptr ? engine_.begin_call(inputs, name, *by_rows)
+                       : engine_.begin_call(inputs, name);
   } catch (...) {
     pass_over();
     throw;

@@ -28,9 +28,9 @@ class Ledger {
   Ledger(engine::Engine& engine, device::Device& device) : engine_(engine), device_(device) {}
 
   // `by_rows` may be null.
-  void begin_call(Values inputs, std::uint64_t signature, engine::CallByRows* by_rows);
-  void begin_tiles(Values inputs, std::uint64_t signature, engine::CallByRows& call) {
-    engine_.begin_tiles(inputs, signature, call);
+  void begin_call(Values inputs, std::string_view name, engine::CallByRows* by_rows);
+  void begin_tiles(Values inputs, std::string_view name, engine::CallByRows& call) {
+    engine_.begin_tiles(inputs, name, call);
   }
   void end_tiles(engine::CallByRows& call, bool has_run) { engine_.end_tiles(call, has_run); }
   void set_tiles_everything(bool on) { engine_.set_tiles_everything(on); }

@@ -110,8 +110,7 @@ void Offloader::await(engine::Value& value) {
           : modelled - modelled_wait_;
   modelled_wait_ = modelled;
   runtime_.scopes().unreported().transfer_wait_seconds += engine::to_seconds(time);
-  // A step that must wait for its weights is that much longer with no recomputation at all.
-  runtime_.limiter().slowdown().add_first_run(time, /*is_forward=*/false);
+  runtime_.limiter().slowdown().add_wait(slot.last_wait = time);
 }
 
 void Offloader::pass_to_stream(engine::Value& value, const std::optional<c10::Stream>& stream) {

@@ -4,6 +4,7 @@
 
 #include "checkpoint_tensor/kernel_scope.h"
 #include "checkpoint_tensor/slot.h"
+#include "device/stopwatch.h"
 #include "engine/contract.h"
 #include "locking/lock.h"
 #include "runtime/convolutions.h"
@@ -20,9 +21,11 @@ constexpr Bytes kLargestSmallBlock = device::BlockCache::kLargestSmallBlock;
 
 c10::DataPtr Placer::supply(Bytes bytes) {
   try {
+    device::Stopwatch::pause_this_threads();
     device::MeteredDevice::Claim claim(device_, bytes, device_.cache().block_bytes(bytes));
     c10::DataPtr block = find_block(bytes);
     claim.commit();
+    device::Stopwatch::resume_this_threads();
     return block;
   } catch (const std::exception&) {
     KernelScope::note_shortage(std::current_exception(), KernelScope::Shortage::kOfDevice);
@@ -36,11 +39,11 @@ Bytes Placer::room_for_workspace(Bytes cached) {
   const auto lock = device_.lock_for_allocation();
   if (!lock || engine_.limit() == engine::kNoLimit) return cached;
   const Bytes most = std::min(engine_.limit(), Card::usable(device_.ceiling()));
-  return std::max<Bytes>(most - device_.bytes_in_use() + movable_bytes() / 2, 0);
+  return std::max<Bytes>(most - device_.bytes_in_use() + engine_.evictable_bytes() / 2, 0);
 }
 
 void Placer::pack_low(engine::Value& value) {
-  if (!card_.is_gathered() || !engine_.can_move(value) ||
+  if (!card_.is_gathered() || !value.resident || !engine_.can_move(value) ||
       Slot::of(value).stream != device_.current_stream()) {
     return;
   }
@@ -48,6 +51,7 @@ void Placer::pack_low(engine::Value& value) {
   engine_.lock(value);
   const auto unlock = c10::make_scope_exit([&] { engine_.unlock(value); });
   pack_low(Slot::of(value).buffer(), value.bytes);
+  tenants_.note(value);
 }
 
 void Placer::pack_low(c10::DataPtr& buffer, Bytes bytes) {
@@ -75,7 +79,6 @@ c10::DataPtr Placer::find_block(Bytes bytes) {
   if (card_.is_crowded() && bytes > kLargestSmallBlock && !KernelScope::is_recorded()) {
     block = take_lowest(bytes);
   }
-  if (!block && card_.belongs_at_an_edge(bytes)) block = take_at_edge(bytes);
   if (!block) block = device_.take_cached(bytes);
   if (!block) block = take_without_growing(bytes);
   return block ? std::move(block) : allocate_or_evict(bytes);
@@ -84,34 +87,17 @@ c10::DataPtr Placer::find_block(Bytes bytes) {
 c10::DataPtr Placer::take_lowest(Bytes bytes) {
   const auto lock = device_.lock_for_allocation();
   if (!lock || !card_.is_crowded() || !card_.may_last(bytes) || device_.is_capturing()) return {};
-  Compactor compactor = survey(bytes, bytes);
-  const auto window =
-      device::find_lowest_window(compactor.segments(), device_.cache().rounded(bytes));
-  if (!window) return {};
-  const auto is_tied_down = [&](const device::Segment& segment) {
-    return device::overlaps(segment.blocks, window->front().address, 1) &&
-           card_.would_tie_down(segment, bytes);
+  Compactor compactor = compactor_for(bytes);
+  const device::BlockMap& map = device_.cache().large_blocks();
+  const auto is_low = [&](device::Range hole) {
+    const device::Segment* segment = map.segment_at(hole.address);
+    return segment != nullptr && std::pair(segment->bytes, hole.address) < card_.floor();
   };
-  if (std::ranges::any_of(compactor.segments(), is_tied_down)) return take_new_segment(bytes);
-  return clear(compactor, *window) ? compactor.take_lower(*window) : c10::DataPtr();
-}
-
-c10::DataPtr Placer::take_new_segment(Bytes bytes) {
-  const auto excess = [&] {
-    return device_.reserved_bytes() + device_.cache().segment_bytes(bytes) -
-           Card::usable(device_.ceiling());
-  };
-  if (excess() > 0 && clear_segments(excess(), bytes)) device_.empty_cache();
-  return excess() > 0 ? c10::DataPtr() : survey(bytes, bytes).take_from_driver();
-}
-
-c10::DataPtr Placer::take_at_edge(Bytes bytes) {
-  const auto lock = device_.lock_for_allocation();
-  if (!lock || !card_.is_crowded() || device_.is_capturing()) return {};
-  Compactor compactor = survey(bytes, bytes);
-  const auto edge = device::find_edge(compactor.segments(), device_.cache().rounded(bytes));
-  if (!edge || !clear(compactor, edge->window)) return {};
-  return edge->is_upper ? compactor.take_upper(edge->window) : compactor.take_lower(edge->window);
+  // What has been packed before has often left holes again, as many such blocks do not last.
+  if (c10::DataPtr block = compactor.take(is_low)) return block;
+  const auto window = compactor.windows().lowest(device_.cache().rounded(bytes), card_.floor());
+  if (!window || !clear(compactor, *window)) return {};
+  return compactor.take([&](device::Range hole) { return window->overlaps(hole) || is_low(hole); });
 }
 
 // If this gives nothing, the allocator asks the driver. Should it have to flush for that, enough of
@@ -127,7 +113,7 @@ c10::DataPtr Placer::take_without_growing(Bytes bytes) {
   const bool is_guest = card_.is_gathered() && !card_.serves_from_gathered(bytes);
   const bool may_use_all = bytes <= kLargestSmallBlock || is_guest;
   if (!has_its_share && grown <= (may_use_all ? ceiling : target)) return {};
-  const Bytes unmovable = device_.bytes_in_use() - movable_bytes();
+  const Bytes unmovable = device_.bytes_in_use() - engine_.evictable_bytes();
   if (unmovable > ceiling) return {};
 
   card_.note_miss(ceiling, unmovable);
@@ -144,9 +130,9 @@ c10::DataPtr Placer::take_without_growing(Bytes bytes) {
 }
 
 c10::DataPtr Placer::take_cheapest(Bytes bytes, Means means) {
-  Compactor compactor = survey(bytes, bytes);
-  const auto window =
-      device::find_cheapest_window(compactor.segments(), device_.cache().rounded(bytes));
+  if (bytes <= kLargestSmallBlock) return {};
+  Compactor compactor = compactor_for(bytes);
+  const auto window = compactor.windows().cheapest(device_.cache().rounded(bytes));
   return window && clear(compactor, *window, means) ? device_.take_cached(bytes) : c10::DataPtr();
 }
 
@@ -156,7 +142,7 @@ c10::DataPtr Placer::allocate_or_evict(Bytes bytes) {
       return device_.allocate(bytes);
     } catch (const c10::OutOfMemoryError&) {
       const auto lock = device_.lock_for_allocation();
-      const Bytes movable = !lock || device_.is_capturing() ? 0 : movable_bytes();
+      const Bytes movable = !lock || device_.is_capturing() ? 0 : engine_.evictable_bytes();
       const Bytes unclaimed = device_.bytes_in_use() - device_.cache().block_bytes(bytes);
       if (movable == 0 || unclaimed + bytes - movable > device_.ceiling()) throw;
       ++scopes_.unreported().retries;
@@ -174,17 +160,15 @@ c10::DataPtr Placer::allocate_or_evict(Bytes bytes) {
   }
 }
 
-// Looks at the segments that serve requests of `pool` bytes. The request's claim counts as in use,
-// but is the compactor's to use until the request is served.
-Compactor Placer::survey(Bytes request, Bytes pool) {
+// The request's claim counts as in use, but is the compactor's to use until the request is served.
+Compactor Placer::compactor_for(Bytes request) {
   const Bytes claim = device_.cache().block_bytes(request);
-  return {engine_, device_, pool,
+  return {engine_, device_, tenants_, request,
           card_.limit() + std::min(claim, engine::kNoLimit - card_.limit())};
 }
 
-bool Placer::clear(Compactor& compactor, device::Window window, Means means) {
+bool Placer::clear(Compactor& compactor, device::Range window, Means means) {
   const bool cleared = compactor.clear({&window, 1}, means);
-  card_.note_evicted_against_plan(compactor.forced_bytes());
   restore_claim();
   return cleared;
 }
@@ -197,19 +181,11 @@ void Placer::restore_claim() {
 
 // Clears segments of `bytes` in all, for the next flush to give back.
 bool Placer::clear_segments(Bytes bytes, Bytes request) {
-  Compactor compactor = survey(request, kLargestSmallBlock + 1);
-  const auto windows = device::find_releasable(compactor.segments(), bytes);
+  Compactor compactor = compactor_for(request);
+  const auto windows = compactor.windows().releasable(bytes);
   const bool cleared = !windows.empty() && compactor.clear(windows, Means::kMoveOrEvict);
   restore_claim();
   return cleared;
-}
-
-Bytes Placer::movable_bytes() const {
-  Bytes bytes = 0;
-  for (const engine::Value* value : engine_.values()) {
-    if (engine_.can_move(*value)) bytes += value->bytes;
-  }
-  return bytes;
 }
 
 }  // namespace dtr::runtime

@@ -10,7 +10,7 @@ namespace dtr::runtime {
 class Placer final : public device::Supplier {
  public:
   Placer(engine::Engine& engine, device::Accelerator& device, Scopes& scopes)
-      : engine_(engine), device_(device), scopes_(scopes), card_(engine, device, scopes) {}
+      : engine_(engine), device_(device), scopes_(scopes), card_(engine, device, scopes), tenants_(engine) {}
 
   c10::DataPtr supply(Bytes bytes) override;
   Bytes room_for_workspace(Bytes cached) override;
@@ -22,6 +22,7 @@ class Placer final : public device::Supplier {
   void pack_low(c10::DataPtr& buffer, Bytes bytes);
 
   Card& card() { return card_; }
+  Tenants& tenants() { return tenants_; }
 
  private:
   using Means = Compactor::Means;
@@ -29,22 +30,20 @@ class Placer final : public device::Supplier {
   c10::DataPtr find_block(Bytes bytes);
   // Each of these gives a null pointer if its way does not apply, or does not work.
   c10::DataPtr take_lowest(Bytes bytes);
-  c10::DataPtr take_new_segment(Bytes bytes);
-  c10::DataPtr take_at_edge(Bytes bytes);
   c10::DataPtr take_without_growing(Bytes bytes);
   c10::DataPtr take_cheapest(Bytes bytes, Means means);
   c10::DataPtr allocate_or_evict(Bytes bytes);
 
-  Compactor survey(Bytes request, Bytes pool);
-  bool clear(Compactor& compactor, device::Window window, Means means = Means::kMoveOrEvict);
+  Compactor compactor_for(Bytes request);
+  bool clear(Compactor& compactor, device::Range window, Means means = Means::kMoveOrEvict);
   void restore_claim();
   bool clear_segments(Bytes bytes, Bytes request);
-  Bytes movable_bytes() const;
 
   engine::Engine& engine_;
   device::Accelerator& device_;
   Scopes& scopes_;
   Card card_;
+  Tenants tenants_;
 };
 
 }  // namespace dtr::runtime

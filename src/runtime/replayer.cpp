@@ -46,11 +46,19 @@ bool Replayer::may_evict(const engine::Value& value) {
 void Replayer::free(engine::Value& value) {
   Slot::of(value).buffer() = c10::DataPtr(nullptr, runtime_.device().id());
   runtime_.ledger().on_freed(value.bytes);
+  if (value.replays_wait) runtime_.limiter().slowdown().blame_replays_for(Slot::of(value).last_wait);
+}
+
+void Replayer::on_resident(engine::Value& value) {
+  if (Placer* placer = runtime_.placer()) placer->tenants().note(value);
 }
 
 bool Replayer::begin_store(engine::Value& value) { return runtime_.offloader().begin_store(value); }
 bool Replayer::end_store(engine::Value& value) { return runtime_.offloader().end_store(value); }
-void Replayer::begin_fetch(engine::Value& value) { runtime_.offloader().begin_fetch(value); }
+void Replayer::begin_fetch(engine::Value& value) {
+  runtime_.offloader().begin_fetch(value);
+  on_resident(value);
+}
 void Replayer::end_fetch(engine::Value& value) { runtime_.offloader().end_fetch(value); }
 void Replayer::abandon_fetch(engine::Value& value) { runtime_.offloader().abandon_fetch(value); }
 void Replayer::discard_copy(engine::Value& value) { Slot::of(value).copy.reset(); }
@@ -173,7 +181,7 @@ void Replayer::end_replay(Flight& flight) {
 
 void Replayer::account(const engine::Operator& op, engine::Nanos host_time) {
   const std::uint64_t signature = Recipe::of(op).signature;
-  cost::CallStatistics& statistics = runtime_.call_statistics();
+  cost::CallStatistics& statistics = runtime_.costs().calls;
   // An accelerator has only been given the work, so there the learned cost stands in for the time.
   engine::Nanos time = op.cost;
   if (!op.has_run) {  // It was born evicted, and this was its first run.

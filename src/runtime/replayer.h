@@ -22,6 +22,7 @@ class Replayer final : public engine::Backend {
   bool may_rerun(const engine::Operator& op) override;
   bool may_evict(const engine::Value& value) override;
   void free(engine::Value& value) override;
+  void on_resident(engine::Value& value) override;
   bool begin_store(engine::Value& value) override;
   bool end_store(engine::Value& value) override;
   void begin_fetch(engine::Value& value) override;

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <span>
 
+#include "runtime/costs.h"
 #include "runtime/limiter.h"
 #include "runtime/log_endings.h"
 #include "runtime/minimizer.h"
@@ -59,7 +60,7 @@ class Runtime {
   Offloadables& offloadables() { return offloadables_; }
   // See Note [What follows from gradients].
   device::StorageSet& from_gradients() { return from_gradients_; }
-  cost::CallStatistics& call_statistics() { return call_statistics_; }
+  Costs& costs() { return costs_; }
   // It is kept once its backward pass has ended; see Note [Gradients by rows].
   void note_recorded_gradient() { has_recorded_gradients_ = true; }
 
@@ -98,7 +99,7 @@ class Runtime {
                    census_, offloader_, placer_ ? &placer_->card() : nullptr};
   LogEndings log_endings_{device_.id(), scopes_, steps_, census_};
   Minimizer minimizer_;
-  cost::CallStatistics call_statistics_;
+  Costs costs_;
   device::StorageSet from_gradients_;
 
   std::atomic<bool> active_ = false;

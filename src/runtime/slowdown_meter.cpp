@@ -14,7 +14,7 @@ void SlowdownMeter::begin_step(std::uint64_t first_operator) {
   if (steps_.size() == kMostSteps) steps_.pop_front();
   steps_.push_back({.first_operator = first_operator});
   counted_steps_ = 1;
-  lost_ = 0;
+  lost_ = excused_wait_ = 0;
 }
 
 void SlowdownMeter::add_replay(std::uint64_t op, engine::Nanos cost) {
@@ -23,6 +23,18 @@ void SlowdownMeter::add_replay(std::uint64_t op, engine::Nanos cost) {
          op < steps_[steps_.size() - counted_steps_].first_operator) {
     ++counted_steps_;
   }
+}
+
+void SlowdownMeter::add_wait(engine::Nanos time) {
+  steps_.back().cost += time;
+  excused_wait_ += time;
+}
+
+void SlowdownMeter::blame_replays_for(engine::Nanos wait) {
+  wait = std::min(wait, excused_wait_);
+  excused_wait_ -= wait;
+  steps_.back().cost -= wait;
+  lost_ += wait;
 }
 
 double SlowdownMeter::plain_cost() const {

@@ -6,6 +6,9 @@
 //     fake = G(z)
 //     D(fake.detach()).backward()   # This ends a step.
 //     D(fake).backward()            # G is recomputed here, so G's first run counts here too.
+//
+// A wait for an offloaded value is the step's own, unless only replays have read that value by the
+// time that it leaves again.
 #pragma once
 
 #include <cstdint>
@@ -25,6 +28,10 @@ class SlowdownMeter {
     if (is_forward) steps_.back().forward_cost += cost;
   }
   void add_replay(std::uint64_t op, engine::Nanos cost);
+  // A step that must wait for its weights is that much longer with no recomputation at all.
+  void add_wait(engine::Nanos time);
+  // So much of that has turned out to serve only replays.
+  void blame_replays_for(engine::Nanos wait);
   // After a refusal, so that the program can still read its tensors.
   void forgive() { lost_ = 0; }
 
@@ -47,6 +54,7 @@ class SlowdownMeter {
   std::size_t counted_steps_ = 1;  // The latest ones.
   double cost_per_forward_ = kUsualCostPerForward;
   engine::Nanos lost_ = 0;
+  engine::Nanos excused_wait_ = 0;
 };
 
 }  // namespace dtr::runtime

@@ -9,7 +9,7 @@ StepTracker::Transition StepTracker::on_call(const AutogradPosition& position) {
     is_over_ = is_over_ || !position.keeps_graph;
     return {.begins_backward = std::exchange(phase_, Phase::kBackward) != Phase::kBackward};
   }
-  if (!position.extends_graph) {
+  if (!position.extends_graph && !position.runs_frozen_layer) {
     if (phase_ == Phase::kBackward) phase_ = Phase::kAfterBackward;
     return {};
   }

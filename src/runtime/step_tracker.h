@@ -8,7 +8,7 @@
 //     loss.backward()                       # kBackward. It frees its graph, so the step is over.
 //     clip_grad_norm_(parameters, 1)        # kAfterBackward.
 //     optimizer.step()                      # kUpdate, as torch.optim tells us. It too ends a step.
-//     y = model(x)                          # The next step begins.
+//     y = model(x)                          # The next step begins, with its first layer.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +20,8 @@ struct AutogradPosition {
   bool in_backward = false;
   bool keeps_graph = false;    // That backward pass does.
   bool extends_graph = false;  // Autograd has made a node since this thread's last call.
+  // A model is running a frozen layer, such as the embedding under LoRA, which makes no node.
+  bool runs_frozen_layer = false;
 };
 
 class StepTracker {
@@ -45,6 +47,7 @@ class StepTracker {
 
   Phase phase() const { return phase_; }
   bool is_over() const { return is_over_; }
+  bool awaits_forward() const { return is_over_ || !had_forward_; }
   // Whether a graph is being built or used.
   bool has_graph() const { return phase_ == Phase::kForward || phase_ == Phase::kBackward; }
 

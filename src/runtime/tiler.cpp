@@ -114,7 +114,7 @@ void Tiler::account(const engine::Operator& op, engine::Nanos host_time) {
   const replay::Recipe& recipe = replay::Recipe::of(op);
   const bool is_cpu = runtime_.device().id().is_cpu();
   // An operator that is always born evicted has no other timings.
-  if (is_cpu && !op.has_run) runtime_.call_statistics().add_timing(recipe.signature, host_time);
+  if (is_cpu && !op.has_run) runtime_.costs().calls.add_timing(recipe.signature, host_time);
   const engine::Nanos time = !op.has_run ? 0 : is_cpu ? host_time : op.cost;
   runtime_.scopes().unreported().recompute_seconds += engine::to_seconds(time);
   runtime_.scopes().for_each_counting([&](Scope& scope) {

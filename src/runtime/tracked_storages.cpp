@@ -121,6 +121,7 @@ void TrackedStorages::keep_in_place(engine::Value& value) {
   auto storage = Slot::of(value).lock_storage();
   if (!storage) return;  // Another thread is dropping it.
   note_kept(*storage, value);
+  storage->stop_resisting_accumulation();
   if (value.offloadable) offloadables_.on_turned_plain();
   ledger_.keep(value);
   storage->value = nullptr;
@@ -136,6 +137,7 @@ void TrackedStorages::hand_over_in_place(engine::Value& value) {
   // A storage that another thread is dropping cannot be referred to any more.
   if (auto alive = Slot::of(value).lock_storage()) {
     note_kept(*alive, value);
+    alive->stop_resisting_accumulation();
     checkpoint_tensor::drop_later(std::move(alive));
   }
   storage->value = nullptr;

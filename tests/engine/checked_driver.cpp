@@ -63,7 +63,7 @@ Value* CheckedDriver::constant(Bytes bytes, Placement placement) {
 
 CheckedDriver::Values CheckedDriver::call(const Values& inputs, const std::vector<Output>& outputs,
                                           Nanos cost) {
-  engine_.begin_call(inputs, 0);
+  engine_.begin_call(inputs, "op");
   return finish(inputs, outputs, cost);
 }
 
@@ -76,7 +76,7 @@ CheckedDriver::Values CheckedDriver::call_by_rows(const Values& inputs, const Ou
   const Bytes fresh = output.overwrites < 0 ? output.bytes : 0;
   CallByRows by_rows{.rows = {1, output.bytes, fresh, cost % 3 > 0},
                      .overwrites = output.overwrites};
-  engine_.begin_call(inputs, 0, by_rows);
+  engine_.begin_call(inputs, "op", by_rows);
   engine_.begin_tiles(inputs, 0, by_rows);
   return finish(inputs, {output}, cost, by_rows);
 }
@@ -129,7 +129,7 @@ void CheckedDriver::hand_over(Value& value) {
 
 void CheckedDriver::write(Value& constant) {
   const Values inputs{&constant};
-  engine_.begin_call(inputs, 0);
+  engine_.begin_call(inputs, "op");
   engine_.begin_overwrite(constant);
   buffer_of(constant).contents = buffer_of(constant).expected = mix(checked_contents(constant), 1);
   finish(inputs, {});

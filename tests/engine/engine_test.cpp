@@ -158,7 +158,7 @@ TEST_CASE("a replay does not read a buffer that a first run is overwriting") {
   Value* reader = driver.compute({written});
   driver.engine().evict(*reader);
   const CheckedDriver::Values inputs{written};
-  driver.engine().begin_call(inputs, 0);
+  driver.engine().begin_call(inputs, "op");
   driver.engine().begin_overwrite(*written);
   driver.read({reader});
   CHECK_FALSE(written->live);

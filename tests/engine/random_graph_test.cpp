@@ -85,7 +85,7 @@ class RandomProgram {
 
   // As two threads would: the second call and a release come between the halves of the first.
   void overlap(Value* input) {
-    engine().begin_call({&input, 1}, 0);
+    engine().begin_call({&input, 1}, "op");
     try {
       call(false);
     } catch (...) {

@@ -25,7 +25,7 @@ void work(CheckedDriver& driver, const CheckedDriver::Values& shared, unsigned s
     CheckedDriver::Values inputs{shared[random() % shared.size()]};
     if (own != nullptr && round % 8 != 0) inputs.push_back(own);
     const bool in_place = inputs.size() == 2 && random() % 2 == 0;
-    engine.begin_call(inputs, 0);
+    engine.begin_call(inputs, "op");
     if (in_place) engine.begin_overwrite(*own);
     run_a_kernel();
     Value* result = driver.finish(inputs, {{1, in_place ? 1 : -1}}).front();

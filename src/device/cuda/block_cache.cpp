@@ -1,4 +1,4 @@
-// The BlockCache of CUDA: the only code that needs CUDA's headers.
+// The BlockCache of CUDA. Only this folder needs CUDA's headers.
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/ScopeExit.h>
 
@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "device/accelerator.h"
+#include "device/cuda/block_follower.h"
 #include "device/virtual_hook.h"
 
 namespace dtr::device {
@@ -112,24 +113,8 @@ class CudaCache final : public BlockCache {
     return round_up(request, by_pages ? large_segment : Bytes{kRoundLarge});
   }
 
-  std::vector<Segment> segments_for(Bytes request) override {
-    const void* stream = c10::cuda::getCurrentCUDAStream(device_.index()).stream();
-    std::vector<Segment> segments;
-    for (const auto& info : allocator_.snapshot({0, 0}, /*include_traces=*/false).segments) {
-      if (info.device != device_.index() || info.stream != stream || info.blocks.empty() ||
-          info.is_large != (request > kLargestSmallBlock) ||
-          info.owner_private_pool_id != c10::MempoolId_t(0, 0)) {
-        continue;
-      }
-      Segment& segment = segments.emplace_back(Segment{.expandable = info.is_expandable});
-      Address address = info.address;
-      for (const auto& block : info.blocks) {
-        segment.blocks.push_back({address, static_cast<Bytes>(block.size),
-                                  block.active ? Block::State::kFixed : Block::State::kFree});
-        address += block.size;
-      }
-    }
-    return segments;
+  const BlockMap& large_blocks() override {
+    return follower_.map_of(c10::cuda::getCurrentCUDAStream(device_.index()).stream());
   }
 
   bool splits_all_segments() const override {
@@ -143,6 +128,7 @@ class CudaCache final : public BlockCache {
   CUDAAllocator& allocator_ = *c10::cuda::CUDACachingAllocator::get();
   std::atomic<bool> rounds_plainly_ = false;  // Reading the settings would slow each allocation.
   bool is_native_ = allocator_.name() == "native";
+  BlockFollower follower_{device_.index(), *this};
 };
 
 [[maybe_unused]] const bool kCudaRegistered = [] {

@@ -1,6 +1,7 @@
 #include "engine/planner/best_plan.h"
 
 #include <algorithm>
+#include <list>
 
 #include "engine/planner/offload_planner.h"
 #include "engine/planner/tiled_step.h"
@@ -9,31 +10,81 @@ namespace dtr::engine::planner {
 namespace {
 
 // Makes a plan for the tiled step one for the original.
-void add_tiling(Plan& plan, TiledStep tiled, const Step& original) {
+Plan add_tiling(Plan plan, const TiledStep& tiled, const Step& original) {
   for (const Plan::Action& action : plan.actions) {
     const Nanos added =
         tiled.step.moments[action.position.op].cost - original.moments[action.position.op].cost;
     plan.tiling_cost += added;
     if (!action.position.is_replay()) plan.cost += added;
   }
-  plan.ways = std::move(tiled.ways);
+  plan.ways = tiled.ways;
+  return plan;
 }
 
-}  // namespace
-
-std::optional<Plan> make_best_plan(const Step& step, Bytes limit, const Link& link, Effort effort) {
-  std::optional<Plan> best = make_plan(step, limit, link, effort);
-  if (best && best->cost == 0) return best;
+// The step with ever more of its results born evicted.
+std::list<TiledStep> find_tilings(const Step& step, Bytes limit) {
+  std::list<TiledStep> tilings;
   for (const Bytes size : sizes_to_tile(step, limit)) {
-    TiledStep tiled(step, size);
-    if (std::ranges::all_of(tiled.ways, [](Way way) { return way == Way::kWhole; })) continue;
-    std::optional<Plan> plan = make_plan(tiled.step, limit, link, effort);
+    const auto is_whole = [](Way way) { return way == Way::kWhole; };
+    if (std::ranges::all_of(tilings.emplace_back(step, size).ways, is_whole)) tilings.pop_back();
+  }
+  return tilings;
+}
+
+std::optional<Plan> make_recomputing_plan(const Step& step, const std::list<TiledStep>& tilings,
+                                          Bytes limit, Effort effort) {
+  std::optional<Plan> best = make_plan(step, limit, effort);
+  if (best && best->cost == 0) return best;
+  for (const TiledStep& tiled : tilings) {
+    std::optional<Plan> plan = make_plan(tiled.step, limit, effort);
     if (!plan) continue;
-    add_tiling(*plan, std::move(tiled), step);
+    plan = add_tiling(std::move(*plan), tiled, step);
     if (best && best->cost <= plan->cost) break;
     best = std::move(plan);
   }
   return best;
+}
+
+// A search for transfers, with one way of tiling or none.
+struct Variant {
+  const TiledStep* tiled;
+  OffloadSearch search;
+
+  std::optional<Plan> plan(const Step& original) const {
+    const std::optional<Plan>& found = search.plan();
+    return found && tiled != nullptr ? add_tiling(*found, *tiled, original) : found;
+  }
+  Nanos cost(const Step& original) const {
+    const std::optional<Plan> found = plan(original);
+    return found ? found->cost + search.toll() : kForever;
+  }
+};
+
+}  // namespace
+
+std::optional<Plan> make_best_plan(const Step& step, Bytes limit, const Link& link, Effort effort) {
+  const std::list<TiledStep> tilings = find_tilings(step, limit);
+  std::optional<Plan> recomputing = make_recomputing_plan(step, tilings, limit, effort);
+  if (!link.is_open() || (recomputing && recomputing->cost == 0)) return recomputing;
+
+  std::list<Variant> variants{{nullptr, OffloadSearch(step, limit, link)}};
+  for (const TiledStep& tiled : tilings) variants.push_back({&tiled, {tiled.step, limit, link}});
+  const auto find_best = [&]() -> Variant& {
+    return *std::ranges::min_element(variants, {}, [&](const Variant& v) { return v.cost(step); });
+  };
+  // The best at first mostly stays so, and refining takes most of the time.
+  const Variant* const favourite = &find_best();
+  for (Variant& variant : variants) {
+    if (effort == Effort::kFull || &variant == favourite) variant.search.refine(effort);
+  }
+  const Variant& best = find_best();
+  return recomputing && recomputing->cost <= best.cost(step) ? recomputing : best.plan(step);
+}
+
+Nanos planning_time(const Step& step, const Link& link, Effort effort) {
+  if (!link.is_open()) return planning_time(step, effort);
+  return 2 * planning_time(step, effort) +
+         OffloadSearch::kUsualAttempts * planning_time(step, Effort::kRough);
 }
 
 }  // namespace dtr::engine::planner

@@ -11,12 +11,14 @@ bool is_saved_for_backward(const Step& step, const Item& item) {
   return next != step.backward_starts.end() && *next <= item.released_at;
 }
 
-// Layers are alike, so at one price a kind of result would be fetched in all of them or in none.
-double spread_of_price(Index moment) {
+// From 0 to 1. Whichever part of that range is taken, its numbers are evenly spread.
+double scatter(Index number) {
   constexpr std::uint32_t kGoldenRatio = 0x9e3779b9;
-  const std::uint32_t scattered = static_cast<std::uint32_t>(moment) * kGoldenRatio;
-  return 0.75 + 0.5 * static_cast<double>(scattered) / 0x1p32;
+  return static_cast<double>(static_cast<std::uint32_t>(number) * kGoldenRatio) / 0x1p32;
 }
+
+// Layers are alike, so at one price a kind of result would be fetched in all of them or in none.
+double spread_of_price(Index moment) { return 0.75 + 0.5 * scatter(moment); }
 
 // Chooses the operators whose results cost less to fetch than to remake. An input that backward
 // needs anyway adds nothing to remaking, and any other adds its own cheaper way back.
@@ -46,15 +48,24 @@ void choose_fetched_results(Step& step, const Link& link, double price) {
   }
 }
 
-// Those that stay are the written ones, which would travel both ways, and then the earliest, which
-// nothing could hide.
+// Those that stay are the ones that would travel most: both ways as they are written, and twice as
+// two passes read them. Among equals they are spread over the step, so that the link has work to do
+// beside every layer.
 std::vector<Offloadable> choose_leaving(const Step& step, const std::vector<Index>& first_reads,
                                         Bytes staying_bytes) {
+  constexpr Index kPartsBetweenPasses = 16;
   std::vector<bool> is_written(step.items.size());
   for (const Write& write : step.writes) is_written[write.item] = true;
+  std::vector<bool> is_read_again(step.items.size());
+  for (Index moment = 0; moment < step.size(); ++moment) {
+    for (const Index item : step.inputs_of(moment)) {
+      is_read_again[item] = moment - first_reads[item] > step.size() / kPartsBetweenPasses;
+    }
+  }
   std::vector<Offloadable> constants = step.offloadables;
   std::ranges::stable_sort(constants, {}, [&](const Offloadable& constant) {
-    return std::tuple(!constant.is_older, !is_written[constant.item], first_reads[constant.item]);
+    const Index item = constant.item;
+    return std::tuple(!constant.is_older, first_reads[item] == kNever, !is_written[item], !is_read_again[item], scatter(item));
   });
   std::vector<Offloadable> leaving;
   for (const Offloadable& constant : constants) {

@@ -6,43 +6,59 @@
 #include "engine/contract.h"
 
 namespace dtr::engine::planner {
+namespace {
 
-void Follower::start(Engine& engine, const Step& step, const Plan& plan) {
+// The action after the last replay or fetch, or the step's end if there is none.
+std::size_t end_of_work(const Plan& plan) {
+  std::size_t end = 0;
+  for (std::size_t action = 0; action < plan.actions.size(); ++action) {
+    if (plan.actions[action].position.is_replay()) end = action + 1;
+  }
+  for (const Plan::Transfer& transfer : plan.transfers) {
+    if (transfer.is_fetch) end = std::max<std::size_t>(end, transfer.action + 1);
+  }
+  const std::size_t last = plan.actions.size() - 1;
+  return end == 0 ? last : std::min(end, last);
+}
+
+}  // namespace
+
+void Follower::start(Engine& engine, const Step& step, const Plan& plan, const Recorder& recorder) {
   DTR_REQUIRE(!following());
   engine_ = &engine;
   step_ = &step;
   plan_ = &plan;
   next_ = 0;
-  items_.assign(step.items.size(), {});
-  created_ = 0;
+  created_ = recorder.items();
   offers_.clear();
   first_offer_ = 0;
-  queued_transfers_ = begun_transfers_ = 0;
-  for (Value* value : engine.values()) {
-    if (value->producer != nullptr && value->live)
-      items_.push_back({value, step.reads_older_values});
+  stored_leavers_ = queued_transfers_ = begun_transfers_ = 0;
+  end_of_work_ = end_of_work(plan);
+  track_values(recorder);
+  for (const Index item : plan.leaving) {
+    items_[item].held = false;
+    offers_.push_back(item);
   }
-  const auto first_older = static_cast<Index>(step.items.size());
+  while (plan.actions[next_].position.moment < recorder.moments()) finish_moment();
+}
+
+void Follower::track_values(const Recorder& recorder) {
+  items_.assign(step_->items.size(), {});
+  for (Value* value : engine_->values()) {
+    const Index item = value->external ? kNone : recorder.find(value->id);
+    if (item == kNone) {
+      if (value->producer != nullptr && value->live)
+        items_.push_back({value, step_->reads_older_values});
+    } else if (item < std::ssize(step_->items)) {
+      numbers_[*value].item = item;
+      items_[item] = {value, true};
+    }
+  }
+  const auto first_older = static_cast<Index>(step_->items.size());
   std::ranges::sort(std::span(items_).subspan(first_older), {},
                     [](const Tracked& older) { return older.value->id; });
   for (Index item = first_older; item < std::ssize(items_); ++item) {
     numbers_[*items_[item].value].item = item;
-    offers_.push_back(item);
-  }
-  track_offloadables();
-}
-
-// Those that exist already are known by the order of their making.
-void Follower::track_offloadables() {
-  offloadables_ = 0;
-  if (step_->offloadables.empty()) return;
-  std::vector<Value*> values;
-  std::ranges::copy_if(engine_->values(), std::back_inserter(values),
-                       [](const Value* value) { return value->offloadable && value->live; });
-  std::ranges::sort(values, {}, &Value::id);
-  for (Value* value : values) on_created(*value);
-  for (const Index item : plan_->leaving) {
-    items_[item].held = false;
     offers_.push_back(item);
   }
 }
@@ -55,8 +71,12 @@ void Follower::stop() {
   items_.clear();
 }
 
-void Follower::prepare(std::uint64_t signature, bool with_replays) {
-  if (step_->moments[plan_->actions[next_].position.moment].signature != signature) return;
+bool Follower::expects(std::string_view name) const {
+  return step_->moments[plan_->actions[next_].position.moment].name == name;
+}
+
+void Follower::prepare(std::string_view name, bool with_replays) {
+  if (!expects(name)) return;
   begin_transfers();
   while (with_replays && following() && plan_->actions[next_].position.is_replay()) {
     Operator* op = nullptr;
@@ -65,16 +85,15 @@ void Follower::prepare(std::uint64_t signature, bool with_replays) {
       if (value != nullptr && value->producer != nullptr) op = value->producer;
     }
     begin_run();
-    if (op != nullptr && !engine_->rerun(*op)) return;
+    if (op != nullptr && op->wanted_outputs > 0 && !engine_->rerun(*op)) return;
     end_run();
     begin_transfers();
   }
 }
 
-std::optional<Way> Follower::way(std::uint64_t signature) const {
-  const Index moment = plan_->actions[next_].position.moment;
-  if (step_->moments[moment].signature != signature) return std::nullopt;
-  return plan_->ways.empty() ? Way::kWhole : plan_->ways[moment];
+std::optional<Way> Follower::way(std::string_view name) const {
+  if (!expects(name)) return std::nullopt;
+  return plan_->ways.empty() ? Way::kWhole : plan_->ways[plan_->actions[next_].position.moment];
 }
 
 void Follower::queue_transfers() {
@@ -87,6 +106,11 @@ void Follower::queue_transfers() {
 
 // A fetch allocates, which only a call's preparation may do. So some begin later than planned.
 void Follower::begin_transfers() {
+  // The plan counts on copies that only an earlier step under it would have made.
+  for (; stored_leavers_ < plan_->leaving.size(); ++stored_leavers_) {
+    const auto [value, held] = items_[plan_->leaving[stored_leavers_]];
+    if (value != nullptr && !held) engine_->store(*value);
+  }
   queue_transfers();
   while (begun_transfers_ < queued_transfers_) {
     const Plan::Transfer& transfer = plan_->transfers[begun_transfers_++];
@@ -103,12 +127,16 @@ void Follower::begin_transfers() {
 void Follower::advance(std::uint64_t hash) {
   const Index moment = plan_->actions[next_].position.moment;
   if (step_->moments[moment].hash != hash || moment == step_->size() - 1) return stop();
-  // Only a call is prepared for. For another moment the engine has done the replays by itself.
+  finish_moment();
+}
+
+// Only a call is prepared for. For another moment the engine has done the replays by itself.
+void Follower::finish_moment() {
+  const Index moment = plan_->actions[next_].position.moment;
   while (plan_->actions[next_].position.moment == moment) {
     begin_run();
     end_run();
   }
-  if (plan_->actions[next_].position.moment == step_->size() - 1) engine_->count_planned_step();
 }
 
 Value* Follower::victim() {
@@ -137,15 +165,7 @@ bool Follower::has_dropped(const Value& value) const {
 }
 
 void Follower::on_created(Value& value) {
-  if (value.offloadable && offloadables_ < step_->offloadables.size()) {
-    const Index item = numbers_[value].item = step_->offloadables[offloadables_++].item;
-    items_[item] = {&value, true};
-  }
-  // Constants may come before start(), so they are not counted.
-  if (value.producer == nullptr) return;
-  const auto end = static_cast<Index>(step_->items.size());
-  while (created_ < end && step_->items[created_].producer == kNone) ++created_;
-  if (created_ == end) return;
+  if (created_ >= std::ssize(step_->items)) return;
   numbers_[value].item = created_;
   items_[created_++] = {&value, true};
 }

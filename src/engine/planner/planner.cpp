@@ -153,8 +153,10 @@ std::optional<Plan> make_plan(const Step& step, Bytes limit, Effort effort) {
   Search search(schedule);
   const std::int64_t work = work_for(step, effort);
   const std::int64_t most = kHardLimitFactor * work;
-  const std::optional<Nanos> worst_cost = find_start(schedule, search, limit, work / 3, most);
+  const std::int64_t enough = effort == Effort::kRough ? 0 : work / 3;
+  const std::optional<Nanos> worst_cost = find_start(schedule, search, limit, enough, most);
   if (!worst_cost) return std::nullopt;
+  if (effort == Effort::kRough) return to_plan(schedule);
   improve(schedule, search, limit, work);
   // Local optima that far apart suggest a better one still, and leave the result to luck.
   const bool is_rugged = *worst_cost - schedule.cost() > schedule.cost() / kRuggedParts;

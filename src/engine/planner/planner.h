@@ -33,7 +33,8 @@ struct Plan {
   Nanos wait = 0;                   // For transfers.
 };
 
-enum class Effort : std::uint8_t { kQuick, kFull };
+// A rough plan is the first that fits, which is enough to compare ways of offloading or tiling.
+enum class Effort : std::uint8_t { kRough, kQuick, kFull };
 
 // The most memory that one moment needs by itself. No plan takes less.
 Bytes largest_moment(const Step& step);

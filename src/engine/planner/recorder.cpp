@@ -10,7 +10,7 @@ constexpr std::size_t kMaxIds = 16 * std::size_t{Recorder::kMaxMoments};
 
 }  // namespace
 
-void Recorder::start(std::span<Value* const> values, Bytes untracked) {
+void Recorder::start(std::span<Value* const> values, Bytes untracked, Bytes limit) {
   recording_ = values.size() < kMaxIds;
   step_.moments.clear();
   step_.inputs.clear();
@@ -25,6 +25,7 @@ void Recorder::start(std::span<Value* const> values, Bytes untracked) {
   last_read_.clear();
   older_.clear();
   hash_ = 0;
+  made_ = 0;
   untracked_ = untracked_peak_ = untracked;
   if (!recording_) return;
   for (const Value* value : values) {
@@ -35,6 +36,7 @@ void Recorder::start(std::span<Value* const> values, Bytes untracked) {
     }
   }
   std::ranges::sort(older_, {}, &Older::id);
+  if (limit != kNoLimit) fix_small_constants(limit);
   for (Older& older : older_) {
     if (!older.offloadable) continue;
     mix(older.bytes);
@@ -43,13 +45,32 @@ void Recorder::start(std::span<Value* const> values, Bytes untracked) {
   }
 }
 
+// Plans leave small constants in memory, if all of them take little. Batches are among those, and
+// their number and sizes would make every step a stranger.
+void Recorder::fix_small_constants(Bytes limit) {
+  constexpr Bytes kPartsForEach = 8192;
+  constexpr Bytes kPartsForAll = 32;
+  const auto is_small = [&](const Older& older) {
+    return older.offloadable && older.bytes < limit / kPartsForEach;
+  };
+  Bytes total = 0;
+  for (const Older& older : older_) total += is_small(older) ? older.bytes : 0;
+  if (total > limit / kPartsForAll) return;
+  for (Older& older : older_) older.offloadable = older.offloadable && !is_small(older);
+}
+
+Progress Recorder::progress(std::string_view next) const {
+  return {step_.size(), step_.moments.empty() ? hash_ : step_.moments.back().hash, made_,
+          step_.moments.empty() ? untracked_ : step_.first_untracked, next};
+}
+
 void Recorder::on_event(const Event& event) {
   if (!recording_) return;
   switch (event.kind) {
     case Event::Kind::kCall:
       return add_call(event);
     case Event::Kind::kConstant:
-      mix(event.bytes);
+      mix(static_cast<std::uint64_t>(event.kind));
       name_item(event.value, add_constant(event.bytes));
       if (event.placement != Placement::kFixed) {
         step_.offloadables.push_back({.item = static_cast<Index>(step_.items.size()) - 1,
@@ -77,7 +98,7 @@ void Recorder::on_event(const Event& event) {
 
 const Step* Recorder::finish() {
   if (!recording_ || step_.moments.empty()) return nullptr;
-  add_moment(0, {});
+  add_moment({}, {});
   recording_ = false;
   if (step_.reads_older_values) {
     for (Index item = 0; item < std::ssize(step_.items); ++item) {
@@ -90,10 +111,10 @@ const Step* Recorder::finish() {
   return &step_;
 }
 
-Index Recorder::find(ValueId id) {
+Index Recorder::find(ValueId id) const {
   if (id - first_id_ < items_by_id_.size()) return items_by_id_[id - first_id_];
-  const Older* older = find_older(id);
-  return older != nullptr ? older->item : kNone;
+  const auto older = std::ranges::lower_bound(older_, id, {}, &Older::id);
+  return older != older_.end() && older->id == id ? older->item : kNone;
 }
 
 Recorder::Older* Recorder::find_older(ValueId id) {
@@ -101,9 +122,12 @@ Recorder::Older* Recorder::find_older(ValueId id) {
   return found != older_.end() && found->id == id ? &*found : nullptr;
 }
 
-void Recorder::add_moment(std::uint64_t signature, std::span<const ValueId> inputs) {
-  if (step_.moments.empty()) step_.first_untracked = untracked_;
-  mix(signature);
+void Recorder::add_moment(std::string_view name, std::span<const ValueId> inputs) {
+  if (step_.moments.empty()) {
+    step_.first_untracked = untracked_;
+    step_.first_hash = hash_;
+  }
+  mix(std::hash<std::string_view>()(name));
   const auto first_input = static_cast<Index>(step_.inputs.size());
   for (const ValueId id : inputs) {
     if (const Index item = find(id); item != kNone) {
@@ -116,8 +140,9 @@ void Recorder::add_moment(std::uint64_t signature, std::span<const ValueId> inpu
     }
   }
   const auto outputs = static_cast<Index>(step_.outputs.size());
-  step_.moments.push_back({.signature = signature,
+  step_.moments.push_back({.name = name,
                            .hash = hash_,
+                           .made = made_,
                            .fixed = untracked_,
                            .fixed_peak = std::max(untracked_peak_, untracked_),
                            .first_input = first_input,
@@ -130,7 +155,7 @@ void Recorder::add_moment(std::uint64_t signature, std::span<const ValueId> inpu
 
 void Recorder::add_call(const Event& event) {
   const Index now = step_.size();
-  add_moment(event.call.signature, event.inputs);
+  add_moment(event.call.name, event.inputs);
   Moment& moment = step_.moments.back();
   moment.cost = event.call.cost;
   moment.replay_scratch = event.call.replay_scratch;
@@ -148,7 +173,8 @@ void Recorder::add_call(const Event& event) {
         if (std::ranges::count(event.inputs, old) == 1) item.overwrites = index;
       }
     }
-    mix(result.bytes + result.overwrites);
+    mix(result.overwrites);
+    made_ += result.bytes;
     name_item(result.id, step_.outputs.emplace_back(add_item(item)));
   }
   for (const ValueId id : event.written) {
@@ -159,6 +185,7 @@ void Recorder::add_call(const Event& event) {
   }
   moment.end_output = static_cast<Index>(step_.outputs.size());
   moment.hash = hash_;
+  moment.made = made_;
 }
 
 Index Recorder::add_constant(Bytes bytes) {
@@ -185,8 +212,9 @@ void Recorder::name_item(ValueId id, Index item) {
 
 void Recorder::take_out(const Event& event) {
   const Index now = step_.size();
+  add_moment({}, {&event.value, 1});
   mix(static_cast<std::uint64_t>(event.kind));
-  add_moment(0, {&event.value, 1});
+  step_.moments.back().hash = hash_;
   const bool pins = event.kind == Event::Kind::kPin;
   if (!pins) release(event.value);
   const Index index = find(event.value);

@@ -16,7 +16,7 @@ class Recorder final : public Observer {
   static constexpr Index kMaxMoments = 1 << 15;
 
   // `values` are those that the engine holds.
-  void start(std::span<Value* const> values, Bytes untracked);
+  void start(std::span<Value* const> values, Bytes untracked, Bytes limit = kNoLimit);
   void stop() { recording_ = false; }
   void on_event(const Event& event) override;
   // Ends the recording. The step is null if it was empty or given up, and valid until start().
@@ -25,6 +25,10 @@ class Recorder final : public Observer {
   bool recording() const { return recording_; }
   Index moments() const { return step_.size(); }
   std::uint64_t hash() const { return hash_; }
+  Progress progress(std::string_view next) const;
+  Index items() const { return static_cast<Index>(step_.items.size()); }
+  // The value's item, or kNone.
+  Index find(ValueId id) const;
 
  private:
   // A value of an earlier step.
@@ -38,9 +42,9 @@ class Recorder final : public Observer {
     Index item = kNone;  // If it is offloadable.
   };
 
-  Index find(ValueId id);
+  void fix_small_constants(Bytes limit);
   Older* find_older(ValueId id);
-  void add_moment(std::uint64_t signature, std::span<const ValueId> inputs);
+  void add_moment(std::string_view name, std::span<const ValueId> inputs);
   void add_call(const Event& event);
   Index add_constant(Bytes bytes);
   Index add_item(const Item& item);
@@ -53,6 +57,7 @@ class Recorder final : public Observer {
   bool recording_ = false;
   Step step_;
   std::uint64_t hash_ = 0;
+  Bytes made_ = 0;
   Bytes untracked_ = 0;
   Bytes untracked_peak_ = 0;
   ValueId first_id_ = 0;

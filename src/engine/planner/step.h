@@ -15,8 +15,11 @@ inline constexpr Index kNever = std::numeric_limits<Index>::max();
 
 // A call, pin, keep or hand-over. Replays can run before any moment.
 struct Moment {
-  std::uint64_t signature = 0;
-  std::uint64_t hash = 0;  // Of the step's structure, up to and including this moment.
+  std::string_view name;  // Empty unless it is a call.
+  // Both are of the step up to and including this moment: its structure, which leaves out all
+  // sizes, and the bytes of its results.
+  std::uint64_t hash = 0;
+  Bytes made = 0;
   Nanos cost = 0;
   Bytes fixed = 0;       // Memory that no plan can change: untracked, constant or pinned.
   Bytes fixed_peak = 0;  // The most of that since the previous moment.
@@ -62,6 +65,15 @@ struct Write {
   Index item;
 };
 
+// How far a step has got.
+struct Progress {
+  Index moments = 0;
+  std::uint64_t hash = 0;  // These two as in Moment.
+  Bytes made = 0;
+  Bytes first_untracked = 0;
+  std::string_view next;  // The name of the moment that is about to come.
+};
+
 struct Step {
   std::vector<Moment> moments;  // The last stands for the step's end.
   std::vector<Index> inputs;    // Items, none twice in one moment.
@@ -72,7 +84,8 @@ struct Step {
   std::vector<Index> backward_starts;
   // Whether it reads values of earlier steps. If so, it is taken to leave its own for the next.
   bool reads_older_values = false;
-  Bytes first_untracked = 0;  // The untracked level at the first moment.
+  Bytes first_untracked = 0;     // The untracked level at the first moment.
+  std::uint64_t first_hash = 0;  // Of the constants that it begins with.
 
   Index size() const { return static_cast<Index>(moments.size()); }
   std::span<const Index> inputs_of(Index moment) const {

@@ -33,12 +33,12 @@ double OnlinePolicy::weight_with(const Value& value, double cost_around) const {
 }
 
 double OnlinePolicy::cost_around(const Value& value) {
-  Nanos own_cost = 0;
+  Nanos own_cost = engine().fetches_to_replay(*value.producer);
   Nanos shared_cost = 0;
   Bytes returning = 0;
   int steps = 0;
   const auto add = [&](const Operator& op) {
-    (op.wanted_outputs > 0 ? shared_cost : own_cost) += op.cost;
+    (op.wanted_outputs > 0 ? shared_cost : own_cost) += op.cost + engine().fetches_to_replay(op);
     for (const Operator::Output& output : op.outputs) {
       if (Neighborhood::is_evicted(output) && output.value->live) returning += output.bytes;
     }

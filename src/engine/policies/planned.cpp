@@ -15,6 +15,8 @@ namespace {
 // After this many steps under a limit that none has reached, `auto` stops recording until one does.
 // The second step is the first with optimizer state.
 constexpr int kCalmSteps = 2;
+// Joining a plan takes a pass over all values, so a step may do that only so often.
+constexpr int kMostGuides = 8;
 
 class Planned final : public OnlinePolicy {
  public:
@@ -49,16 +51,18 @@ class Planned final : public OnlinePolicy {
     run_only(best);
   }
 
-  void prepare(std::uint64_t signature) override {
+  void prepare(std::string_view name) override {
     if (!recorder_.recording()) return;
-    if (recorder_.moments() == 0) choose_plan(signature);
+    choose_plan(name);
     // Until something is evicted, the planned replays would serve nothing.
-    if (follower_.following()) follower_.prepare(signature, /*with_replays=*/has_evicted());
+    if (follower_.following()) follower_.prepare(name, /*with_replays=*/has_evicted());
   }
 
-  std::optional<Way> planned_way(std::uint64_t signature) const override {
-    return follower_.following() ? follower_.way(signature) : std::nullopt;
+  std::optional<Way> planned_way(std::string_view name) const override {
+    return follower_.following() ? follower_.way(name) : std::nullopt;
   }
+
+  bool plans_transfers() const override { return follower_.has_transfers(); }
 
   bool keeps(const Value& value) const override {
     return follower_.following() && follower_.keeps(value);
@@ -75,13 +79,18 @@ class Planned final : public OnlinePolicy {
     const planner::Index moments = recorder_.moments();
     const bool takes_out = event.kind == Event::Kind::kPin || event.kind == Event::Kind::kKeep ||
                            event.kind == Event::Kind::kHandOver;
-    if (moments == 0 && takes_out) choose_plan(0);
+    if (moments == 0 && takes_out) choose_plan({});
     recorder_.on_event(event);
     if (!follower_.following()) return;
-    if (!recorder_.recording() || engine().limit() != outcome_.limit) {
-      follower_.stop();
-    } else if (recorder_.moments() > moments) {
-      follower_.advance(recorder_.hash());
+    if (!recorder_.recording() || !planner::is_near_limit(engine().limit(), outcome_.limit)) {
+      return follower_.stop();
+    }
+    if (recorder_.moments() == moments) return;
+    ++guided_moments_;
+    follower_.advance(recorder_.hash());
+    if (follower_.following() && follower_.is_through()) {
+      if (!std::exchange(is_counted_, true)) engine().count_planned_step();
+      outcome_.completed_plan = guide_->id;
     }
   }
 
@@ -119,32 +128,51 @@ class Planned final : public OnlinePolicy {
                .status != SimulationResult::Status::kOk;
   }
 
-  void choose_plan(std::uint64_t signature) {
-    follower_.stop();
+  void make_due_plans(const planner::Progress& progress) {
     outcome_ = {.limit = engine().limit(), .link = engine().link()};
     if (outcome_.limit == kNoLimit) return recorder_.stop();
-    planner::KnownStep* known = foreseen_ ? &*foreseen_
-                                          : steps_.predict(signature, engine().untracked_bytes(),
-                                                           outcome_.limit, outcome_.link);
-    if (known == nullptr) return;
-    if (!foreseen_ && steps_.should_plan(*known)) {
-      const auto start = std::chrono::steady_clock::now();
-      steps_.plan(*known);
-      engine().add_search_time(
-          std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
+    if (foreseen_) return follow(foreseen_->plan ? &*foreseen_ : nullptr);
+    const auto start = std::chrono::steady_clock::now();
+    if (steps_.begin_step(progress, outcome_.limit, outcome_.link) == 0) return;
+    engine().add_search_time(
+        std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count());
+  }
+
+  // See Note [Steps of other sizes].
+  void choose_plan(std::string_view next) {
+    const planner::Progress progress = recorder_.progress(next);
+    if (progress.moments == 0) {
+      follower_.stop();
+      make_due_plans(progress);
     }
-    if (!known->plan || !known->has_useful_plan()) return;
-    follower_.start(engine(), known->step, *known->plan);
-    outcome_.began_with_plan = true;
-    outcome_.completed_plan = known->id;
+    if (foreseen_ || !recorder_.recording() || guides_ == kMostGuides ||
+        !planner::is_near_limit(engine().limit(), outcome_.limit)) {
+      return;
+    }
+    const planner::KnownStep* present = follower_.following() ? guide_ : nullptr;
+    const planner::KnownStep* best = steps_.find_guide(progress, present);
+    // A value is restored for a hand-over that may never come, so that says nothing of the step.
+    if (best != present && (best != nullptr || follower_.expects(next))) follow(best);
+  }
+
+  void follow(const planner::KnownStep* guide) {
+    follower_.stop();
+    guide_ = guide;
+    if (guide == nullptr || !guide->plan) return;
+    follower_.start(engine(), guide->step, *guide->plan, recorder_);
+    ++guides_;
   }
 
   void next_step() {
-    if (!follower_.following()) outcome_.completed_plan = 0;
     follower_.stop();
+    // A guide that was dropped within the first few calls has not shaped the step.
+    outcome_.had_plan = guided_moments_ > recorder_.moments() / 8;
+    guides_ = guided_moments_ = 0;
+    is_counted_ = false;
     const Counters& counters = engine().counters();
     if (const planner::Step* step = recorder_.finish()) {
       outcome_.lost_time = counters.lost_time() - start_.lost_time();
+      outcome_.wait = counters.transfer_wait - start_.transfer_wait;
       outcome_.evicted = has_evicted();
       steps_.learn(*step, outcome_);
     }
@@ -153,7 +181,7 @@ class Planned final : public OnlinePolicy {
     calm_steps_ = same_limit ? std::min(calm_steps_ + 1, kCalmSteps) : 0;
     start_ = counters;
     set_reads_trace(!thrifty_ || needed_ || calm_steps_ < kCalmSteps);
-    if (reads_trace()) recorder_.start(engine().values(), engine().untracked_bytes());
+    if (reads_trace()) recorder_.start(engine().values(), engine().untracked_bytes(), engine().limit());
   }
 
   bool thrifty_;
@@ -165,7 +193,13 @@ class Planned final : public OnlinePolicy {
   Bytes last_limit_ = -1;
   int calm_steps_ = 0;
   bool needed_ = false;  // Whether any step has evicted.
-  Counters start_;       // Of this step.
+
+  // Of this step.
+  Counters start_;
+  const planner::KnownStep* guide_ = nullptr;  // While the follower is following.
+  int guides_ = 0;
+  planner::Index guided_moments_ = 0;
+  bool is_counted_ = false;
 };
 
 }  // namespace

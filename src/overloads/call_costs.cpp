@@ -1,4 +1,4 @@
-#include "overloads/estimates.h"
+#include "overloads/call_costs.h"
 
 namespace dtr::overloads {
 namespace {
@@ -31,8 +31,6 @@ double count_flops(const OperatorInfo& info, const Arguments& tensors, bool caus
   return 0;
 }
 
-}  // namespace
-
 cost::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, bool causal,
                          std::span<const c10::IValue> results) {
   cost::Work work;
@@ -52,6 +50,52 @@ cost::Work estimate_work(const OperatorInfo& info, const Arguments& tensors, boo
   });
   work.flops = count_flops(info, tensors, causal, result_elements);
   return work;
+}
+
+cost::Estimate estimate(const Call& call, const Circumstances& at, const FirstRun& run) {
+  return at.runtime.settings().profile->estimate(
+      estimate_work(call.info, call.tensors, at.causal, run.results));
+}
+
+// See Note [Costs on an accelerator].
+engine::Nanos calibrated_cost(const Call& call, const Circumstances& at, FirstRun& run) {
+  runtime::Costs& costs = at.runtime.costs();
+  const cost::Calibration::Sample sample{at.family, estimate(call, at, run)};
+  if (!run.laps.empty()) {
+    costs.calibration.expect_timing(at.family);
+    costs.pending.add(std::move(run.laps), sample);
+  }
+  if (!at.capturing && !costs.calibration.is_timed(at.family)) costs.pending.collect(costs.calibration);
+  const engine::Nanos cost = costs.calibration.cost_of(sample);
+  if (costs.calibration.is_timed(at.family)) costs.calls.settle_cost(at.signature, cost);
+  return cost;
+}
+
+}  // namespace
+
+engine::Nanos learn_cost(const Call& call, const Circumstances& at, FirstRun& run,
+                         Bytes result_bytes) {
+  runtime::Runtime& runtime = at.runtime;
+  cost::CallStatistics& statistics = runtime.costs().calls;
+  std::optional<engine::Nanos> time;
+  if (run.timer) {
+    time = std::chrono::nanoseconds(std::chrono::steady_clock::now() - *run.timer).count();
+    statistics.add_timing(at.signature, *time);
+  }
+  const cost::CallStatistics::Entry learned =
+      at.capturing ? at.known : statistics.add_call(at.signature, result_bytes);
+  if (!time && learned.timings > 0) time = learned.cost;
+  const engine::Nanos cost = learned.timings > 0 ? learned.replay_cost()
+                             : at.stream         ? calibrated_cost(call, at, run)
+                                                 : estimate(call, at, run).time;
+  runtime.scopes().unreported().compute_seconds += engine::to_seconds(time.value_or(cost));
+
+  using Phase = runtime::StepTracker::Phase;
+  const Phase phase = runtime.steps().phase();
+  const bool is_forward =
+      phase == Phase::kNoGraph || phase == Phase::kForward || at.position.extends_graph;
+  runtime.limiter().slowdown().add_first_run(cost, is_forward);
+  return cost;
 }
 
 }  // namespace dtr::overloads

@@ -1,0 +1,81 @@
+// Note [The block map]
+// Asking PyTorch's allocator where its blocks lie takes as long as a few hundred operators. So we
+// ask once, and then follow its reports of each block that it hands out or gets back. A report that
+// does not fit, or a new segment, makes us ask again. The map only ever advises: where a block has
+// really come to lie is read from its address.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "engine/types.h"
+
+namespace dtr::device {
+
+using Address = std::uintptr_t;
+
+struct Range {
+  Address address = 0;
+  engine::Bytes bytes = 0;
+
+  Address end() const { return address + bytes; }
+  bool overlaps(const Range& other) const { return address < other.end() && other.address < end(); }
+  bool operator==(const Range&) const = default;
+};
+
+struct Block : Range {
+  bool is_free = true;
+};
+
+// Memory that the driver gave in one piece. Free blocks merge only within a segment.
+struct Segment : Range {
+  // An expandable segment can give back its free pages; any other, only all of itself.
+  bool expandable = false;
+};
+
+// The large blocks of one stream's cache. No change of it takes more than logarithmic time.
+class BlockMap {
+ public:
+  using Blocks = std::map<Address, Block>;
+  using Holes = std::set<std::pair<engine::Bytes, Address>>;  // The free blocks, by size.
+
+  // REQUIRES: the blocks are in order, with no gaps, and there is at least one.
+  void add_segment(std::span<const Block> blocks, bool expandable);
+
+  // The allocator has served a request from the start of a hole. It hands out the rest of the hole
+  // too, if that is less than `least_rest`. Both are false if the map has no such block.
+  [[nodiscard]] bool take(Range request, engine::Bytes least_rest);
+  [[nodiscard]] bool give_back(Address address);
+
+  const Blocks& blocks() const { return blocks_; }
+  const Holes& holes() const { return holes_; }
+  const std::map<Address, Segment>& segments() const { return segments_; }
+  // The segments' sizes and addresses, the smallest first.
+  const std::set<std::pair<engine::Bytes, Address>>& segments_by_size() const { return by_size_; }
+
+  // Each is null if the address lies in no segment.
+  const Block* block_at(Address address) const;
+  const Segment* segment_at(Address address) const;
+
+  engine::Bytes bytes() const { return bytes_; }
+  engine::Bytes free_bytes() const { return free_bytes_; }
+  engine::Bytes largest_hole() const { return holes_.empty() ? 0 : holes_.rbegin()->first; }
+
+ private:
+  void add_hole(const Block& hole);
+  void remove_hole(const Block& hole);
+  void merge_with_next(Blocks::iterator block);
+
+  Blocks blocks_;
+  Holes holes_;
+  std::map<Address, Segment> segments_;
+  std::set<std::pair<engine::Bytes, Address>> by_size_;
+  engine::Bytes bytes_ = 0;
+  engine::Bytes free_bytes_ = 0;
+};
+
+}  // namespace dtr::device

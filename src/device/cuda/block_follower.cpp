@@ -1,0 +1,96 @@
+#include "device/cuda/block_follower.h"
+
+namespace dtr::device {
+namespace {
+
+using c10::CachingAllocator::AcceleratorAllocatorConfig;
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+// Nobody has looked at the maps for so many blocks, so one snapshot is cheap beside them.
+constexpr std::size_t kMostReports = 1 << 17;
+
+}  // namespace
+
+const BlockMap& BlockFollower::map_of(const void* stream) {
+  if (!std::exchange(is_attached_, true)) {
+    allocator::attachAllocatorTraceTracker([this](const TraceEntry& entry) { note(entry); });
+  }
+  catch_up();
+  const auto found = maps_.find(stream);
+  // What another thread does meanwhile may be applied twice. If that matters, it does not fit.
+  return found != maps_.end() ? found->second : maps_[stream] = take_snapshot(stream);
+}
+
+void BlockFollower::note(const TraceEntry& entry) {
+  const auto bytes = static_cast<engine::Bytes>(entry.size_);
+  bool matters = false;
+  switch (entry.action_) {
+    case TraceEntry::ALLOC:
+    case TraceEntry::FREE_COMPLETED:
+      matters = bytes > BlockCache::kLargestSmallBlock;
+      break;
+    case TraceEntry::SEGMENT_ALLOC:
+    case TraceEntry::SEGMENT_MAP:
+      matters = entry.size_ != c10::CachingAllocator::kSmallBuffer;
+      break;
+    case TraceEntry::SEGMENT_FREE:
+    case TraceEntry::SEGMENT_UNMAP:
+      matters = true;
+      break;
+    default:
+      break;
+  }
+  if (!matters || has_dropped_reports_ || entry.device_ != device_ ||
+      entry.mempool_ != c10::MempoolId_t(0, 0)) {
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  reports_.push_back({entry.action_, entry.stream_, {entry.addr_, bytes}});
+  if (reports_.size() > kMostReports) has_dropped_reports_ = true;
+}
+
+void BlockFollower::catch_up() {
+  {
+    const std::scoped_lock lock(mutex_);
+    applying_.swap(reports_);
+    if (has_dropped_reports_.exchange(false)) maps_.clear();
+  }
+  for (const Report& report : applying_) {
+    const auto found = maps_.find(report.stream);
+    if (found != maps_.end() && !apply(report, found->second)) maps_.erase(found);
+  }
+  applying_.clear();
+}
+
+// A report gives the size that was asked for, so we work out the block's as the allocator does.
+bool BlockFollower::apply(const Report& report, BlockMap& map) const {
+  if (report.action == TraceEntry::FREE_COMPLETED) return map.give_back(report.range.address);
+  if (report.action != TraceEntry::ALLOC) return false;
+  const engine::Bytes bytes = cache_.rounded(report.range.bytes);
+  const engine::Bytes least_rest =
+      AcceleratorAllocatorConfig::use_expandable_segments() ? 1
+      : std::cmp_less(bytes, AcceleratorAllocatorConfig::max_split_size())
+          ? BlockCache::kLargestSmallBlock + 1
+          : engine::kNoLimit;
+  return map.take({report.range.address, bytes}, least_rest);
+}
+
+BlockMap BlockFollower::take_snapshot(const void* stream) const {
+  BlockMap map;
+  for (const auto& info : allocator::get()->snapshot({0, 0}, /*include_traces=*/false).segments) {
+    if (info.device != device_ || info.stream != stream || !info.is_large || info.blocks.empty() ||
+        info.owner_private_pool_id != c10::MempoolId_t(0, 0)) {
+      continue;
+    }
+    std::vector<Block> blocks;
+    Address address = info.address;
+    for (const auto& block : info.blocks) {
+      blocks.push_back({{address, static_cast<engine::Bytes>(block.size)}, !block.active});
+      address += block.size;
+    }
+    map.add_segment(blocks, info.is_expandable);
+  }
+  return map;
+}
+
+}  // namespace dtr::device
