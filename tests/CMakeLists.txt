@@ -25,6 +25,7 @@ target_sources(runtime_parts_tests PRIVATE
                ${src}/device/page_pool.cpp ${src}/device/system_memory.cpp
                ${src}/runtime/slowdown_meter.cpp ${src}/runtime/step_tracker.cpp
                ${src}/runtime/verdict.cpp ${src}/transfer/free_ranges.cpp)
+target_include_directories(runtime_parts_tests PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(runtime_parts_tests PRIVATE -O0)
 dtr_test_suite(locking dtr_engine)
 target_sources(locking_tests PRIVATE

@@ -5,7 +5,7 @@
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/held_inputs.h"
-#include "device/storage_set.h"
+#include "device/storage_map.h"
 
 namespace dtr::checkpoint_tensor {
 namespace {

@@ -18,7 +18,7 @@
 #include "checkpoint_tensor/byte_range.h"
 #include "checkpoint_tensor/suspended_inputs.h"
 #include "device/device.h"
-#include "device/storage_set.h"
+#include "device/storage_map.h"
 #include "engine/engine.h"
 
 namespace dtr::checkpoint_tensor {

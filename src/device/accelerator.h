@@ -7,7 +7,7 @@
 
 #include "device/block_cache.h"
 #include "device/metered_device.h"
-#include "device/storage_set.h"
+#include "device/storage_map.h"
 #include "device/streams.h"
 
 namespace dtr::device {

@@ -44,12 +44,13 @@ class BlockCache {
   virtual c10::DataPtr take_cached(c10::function_ref<c10::DataPtr()> /*allocate*/) { return {}; }
   // What the allocator asks the driver for, if no cached block serves the request.
   virtual engine::Bytes segment_bytes(engine::Bytes request) const { return request; }
-  // The blocks that serve large requests on the current stream. The map is valid until the next
+  // The blocks that could serve the request on the current stream. The map is valid until the next
   // call, and this alone needs the runtime's lock.
-  virtual const BlockMap& large_blocks() {
+  virtual const BlockMap& blocks_for(engine::Bytes /*request*/) {
     static const auto* const none = new BlockMap;
     return *none;
   }
+  const BlockMap& large_blocks() { return blocks_for(kLargestSmallBlock + 1); }
   // Whether a segment of any size can be split for smaller requests.
   virtual bool splits_all_segments() const { return true; }
 

@@ -1,5 +1,7 @@
 #include "device/block_map.h"
 
+#include <utility>
+
 namespace dtr::device {
 namespace {
 
@@ -31,23 +33,37 @@ bool BlockMap::take(Range request, engine::Bytes least_rest) {
     return false;
   }
   Block& block = found->second;
-  remove_hole(block);
+  const Block hole = block;
+  const engine::Bytes rest = hole.bytes - request.bytes;
   block.is_free = false;
-  const Block rest{{request.end(), block.bytes - request.bytes}};
-  if (rest.bytes == 0 || rest.bytes < least_rest) return true;
+  if (rest == 0 || rest < least_rest) {
+    remove_hole(hole);
+    return true;
+  }
   block.bytes = request.bytes;
-  blocks_.emplace_hint(std::next(found), rest.address, rest);
-  add_hole(rest);
+  blocks_.emplace_hint(std::next(found), request.end(), Block{{request.end(), rest}});
+  replace_hole(hole, {request.end(), rest});
   return true;
 }
 
 bool BlockMap::give_back(Address address) {
-  const auto found = blocks_.find(address);
-  if (found == blocks_.end() || found->second.is_free) return false;
-  found->second.is_free = true;
-  add_hole(found->second);
-  merge_with_next(found);
-  if (found != blocks_.begin()) merge_with_next(std::prev(found));
+  auto block = blocks_.find(address);
+  if (block == blocks_.end() || block->second.is_free) return false;
+  block->second.is_free = true;
+  std::optional<Range> swallowed;
+  if (const auto next = std::next(block); next != blocks_.end() && can_merge(*block, *next)) {
+    swallowed = next->second;
+    block->second.bytes += next->second.bytes;
+    blocks_.erase(next);
+  }
+  if (block != blocks_.begin() && can_merge(*std::prev(block), *block)) {
+    const auto previous = std::prev(block);
+    if (swallowed) remove_hole(*swallowed);
+    swallowed = previous->second;
+    previous->second.bytes += block->second.bytes;
+    blocks_.erase(std::exchange(block, previous));
+  }
+  swallowed ? replace_hole(*swallowed, block->second) : add_hole(block->second);
   return true;
 }
 
@@ -57,27 +73,18 @@ const Segment* BlockMap::segment_at(Address address) const {
   return find_containing(segments_, address);
 }
 
-void BlockMap::add_hole(const Block& hole) {
-  holes_.emplace(hole.bytes, hole.address);
-  free_bytes_ += hole.bytes;
+void BlockMap::add_hole(Range hole) { holes_.emplace(hole.bytes, hole.address); }
+
+void BlockMap::remove_hole(Range hole) { holes_.erase({hole.bytes, hole.address}); }
+
+void BlockMap::replace_hole(Range old_hole, Range new_hole) {
+  auto node = holes_.extract({old_hole.bytes, old_hole.address});
+  node.value() = {new_hole.bytes, new_hole.address};
+  holes_.insert(std::move(node));
 }
 
-void BlockMap::remove_hole(const Block& hole) {
-  holes_.erase({hole.bytes, hole.address});
-  free_bytes_ -= hole.bytes;
-}
-
-void BlockMap::merge_with_next(Blocks::iterator block) {
-  const auto next = std::next(block);
-  if (next == blocks_.end() || !block->second.is_free || !next->second.is_free ||
-      segments_.contains(next->first)) {
-    return;
-  }
-  remove_hole(block->second);
-  remove_hole(next->second);
-  block->second.bytes += next->second.bytes;
-  blocks_.erase(next);
-  add_hole(block->second);
+bool BlockMap::can_merge(const Blocks::value_type& first, const Blocks::value_type& second) const {
+  return first.second.is_free && second.second.is_free && !segments_.contains(second.first);
 }
 
 }  // namespace dtr::device

@@ -5,6 +5,8 @@
 // really come to lie is read from its address.
 #pragma once
 
+#include <dtr/export.h>
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -37,8 +39,8 @@ struct Segment : Range {
   bool expandable = false;
 };
 
-// The large blocks of one stream's cache. No change of it takes more than logarithmic time.
-class BlockMap {
+// The blocks of one pool of a cache. No change of it takes more than logarithmic time.
+class DTR_API BlockMap {
  public:
   using Blocks = std::map<Address, Block>;
   using Holes = std::set<std::pair<engine::Bytes, Address>>;  // The free blocks, by size.
@@ -62,20 +64,18 @@ class BlockMap {
   const Segment* segment_at(Address address) const;
 
   engine::Bytes bytes() const { return bytes_; }
-  engine::Bytes free_bytes() const { return free_bytes_; }
-  engine::Bytes largest_hole() const { return holes_.empty() ? 0 : holes_.rbegin()->first; }
 
  private:
-  void add_hole(const Block& hole);
-  void remove_hole(const Block& hole);
-  void merge_with_next(Blocks::iterator block);
+  void add_hole(Range hole);
+  void remove_hole(Range hole);
+  void replace_hole(Range old_hole, Range new_hole);
+  bool can_merge(const Blocks::value_type& first, const Blocks::value_type& second) const;
 
   Blocks blocks_;
   Holes holes_;
   std::map<Address, Segment> segments_;
   std::set<std::pair<engine::Bytes, Address>> by_size_;
   engine::Bytes bytes_ = 0;
-  engine::Bytes free_bytes_ = 0;
 };
 
 }  // namespace dtr::device

@@ -9,8 +9,8 @@ namespace dtr::device {
 
 // What stands in the way of clearing a block that is in use.
 enum class Tenancy : std::uint8_t {
-  kSpare,    // It holds a value that is to be evicted in any case.
-  kMovable,  // It holds a value that may be copied elsewhere, or evicted.
+  kSpare,      // It holds a value that is to be evicted in any case.
+  kMovable,    // It holds a value that may be copied elsewhere, or evicted.
   kInTransit,  // The same, but only once a store or a fetch has ended.
   kFixed,
 };

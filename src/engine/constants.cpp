@@ -64,7 +64,8 @@ Value* Engine::choose_constant(Urgency urgency) {
   while (!candidates_.empty() && candidates_.begin()->first.first < reads_.now()) {
     file_candidate(*candidates_.extract(candidates_.begin()).mapped());
   }
-  const auto recent = candidates_.lower_bound({kUnexpected + runs_ - std::min(runs_, kRecentRuns), 0});
+  const auto recent =
+      candidates_.lower_bound({kUnexpected + runs_ - std::min(runs_, kRecentRuns), 0});
   Value* soonest_stored = nullptr;  // Evicting one that is being stored would wait for that.
   Value* near = nullptr;
   int passed = 0;
@@ -104,7 +105,7 @@ void Engine::transfer_ahead() {
     Value* value = find(reads_.at(fetched_until_));
     if (value == nullptr || !value->live || !is_away(*value)) continue;
     // A plan fetches what it has sent away, but takes the rest to be in memory.
-    if ((!is_planned || policy_->keeps(*value)) && !fetch_ahead(*value)) return;
+    if ((!is_planned || policy_->keeps(*value)) && !prefetch(*value)) return;
   }
 }
 
@@ -113,21 +114,10 @@ void Engine::store_ahead() {
   const bool has_room = offloadable_bytes_ <= link_.capacity;
   for (const ReadOrder::Read& read : unstored_) {
     Value* value = find(read);
-    if (has_room && value != nullptr && value->is_candidate && value->rank >= horizon_) store(*value);
+    if (has_room && value != nullptr && value->is_candidate && value->rank >= horizon_)
+      store(*value);
   }
   unstored_.clear();
-}
-
-// Only what a plan offers makes way, and constants that are needed later.
-bool Engine::fetch_ahead(Value& value) {
-  while (!fits(value.bytes)) {
-    Value* later = policy_->offer();
-    if (later == nullptr) later = choose_constant(Urgency::kAhead);
-    if (later == nullptr) return false;
-    try_evict(*later);
-  }
-  begin_fetch(value);
-  return true;
 }
 
 Value* Engine::find(const ReadOrder::Read& read) const {

@@ -136,9 +136,10 @@ class Engine {
   // False if anything else happened meanwhile. The policy may even have been replaced then, and
   // must return without a look at the values that it remembers.
   [[nodiscard]] bool rerun(Operator& op);
-  // Each starts a transfer, if the value needs one and there is room for it.
+  // Each starts a transfer, if the value needs one and there is room for it. The second is false if
+  // it found no room.
   void store(Value& value);
-  void prefetch(Value& value);
+  bool prefetch(Value& value);
   bool is_being_stored(const Value& value) const {
     return value.transfer == Value::Transfer::kStore && value.transfer_end > now();
   }
@@ -179,7 +180,9 @@ class Engine {
   std::size_t operator_count() const { return operator_count_; }
   std::span<Value* const> values() const { return values_; }
   // The value that has this Value::slot now, or null.
-  Value* value_in_slot(std::uint32_t slot) const { return slot < slots_.size() ? slots_[slot] : nullptr; }
+  Value* value_in_slot(std::uint32_t slot) const {
+    return slot < slots_.size() ? slots_[slot] : nullptr;
+  }
   // Of the values for which can_evict holds.
   Bytes evictable_bytes() const;
   std::span<Value* const> evictable() const { return pool_; }
@@ -236,7 +239,6 @@ class Engine {
   Value* choose_constant(Urgency urgency);
   void transfer_ahead();
   void store_ahead();
-  bool fetch_ahead(Value& value);
   Value* find(const ReadOrder::Read& read) const;
 
   // tiles.cpp
@@ -332,7 +334,7 @@ class Engine {
   ReadOrder::Position fetched_until_ = 0;  // Those before it have been seen to.
   std::vector<ReadOrder::Read> unstored_;  // New candidates that have no copy.
   int steps_since_a_constant_left_ = kStepsToSettle;
-  std::vector<Value*> arriving_;                                    // Being fetched, in order.
+  std::vector<Value*> arriving_;  // Being fetched, in order.
   std::vector<Operator*> garbage_;
   Arena<Value> value_arena_;
   Arena<Operator> operator_arena_;

@@ -57,8 +57,8 @@ struct Value {
   bool was_written = false;   // By the open call, if it is offloadable.
   enum class Transfer : std::uint8_t { kNone, kStore, kFetch } transfer = Transfer::kNone;
   Nanos transfer_end = 0;
-  std::uint64_t last_run = 0;  // The number of the run that last used an offloadable value.
-  std::uint64_t rank = 0;      // Of a candidate: the higher, the later it is needed.
+  std::uint64_t last_run = 0;         // The number of the run that last used an offloadable value.
+  std::uint64_t rank = 0;             // Of a candidate: the higher, the later it is needed.
   std::optional<Nanos> replays_wait;  // For its fetch, if only replays have read it since.
   // Unique among the values that exist, and reused: an index for a policy's own tables.
   std::uint32_t slot = 0;

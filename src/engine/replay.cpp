@@ -69,7 +69,8 @@ void Engine::restore_missing(std::span<Value* const> values) {
 // The inputs are not locked yet, as a plan may evict them. But they must not vanish.
 void Engine::work_ahead(std::span<Value* const> inputs, std::string_view name) {
   const bool has_constants = offloadable_bytes_ > 0;
-  if (!(policy_->reads_trace() || has_constants) || !agendas_.empty() || name == kUnforeseen) return;
+  if (!(policy_->reads_trace() || has_constants) || !agendas_.empty() || name == kUnforeseen)
+    return;
   for (Value* input : inputs) ++input->waiting_calls;
   try {
     if (policy_->reads_trace()) policy_->prepare(name);

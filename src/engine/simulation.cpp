@@ -48,6 +48,7 @@ class Simulation final : Backend {
     result_.evictions = engine_.counters().evictions;
     result_.recomputed_ops = engine_.counters().recomputed_ops;
     result_.tiled_ops = engine_.counters().tiled_ops;
+    result_.planned_steps = engine_.counters().planned_steps;
     result_.offloaded_bytes = engine_.counters().offloaded_bytes;
     result_.transfer_wait = engine_.counters().transfer_wait;
     return result_;

@@ -47,6 +47,7 @@ struct SimulationResult {
   std::int64_t evictions = 0;
   std::int64_t recomputed_ops = 0;
   std::int64_t tiled_ops = 0;
+  std::int64_t planned_steps = 0;
   Bytes offloaded_bytes = 0;
   Nanos transfer_wait = 0;
   // Where the status is not kOk: the operator that was running, and the bytes that it needed in

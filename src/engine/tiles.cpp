@@ -116,8 +116,7 @@ void Engine::begin_call(std::span<Value* const> inputs, std::string_view name, C
   has_tiled_ = has_tiled_ || way == Way::kBornEvicted;
 }
 
-void Engine::begin_tiles(std::span<Value* const> inputs, std::string_view name,
-                         CallByRows& call) {
+void Engine::begin_tiles(std::span<Value* const> inputs, std::string_view name, CallByRows& call) {
   if (call.way != Way::kByTiles) return;
   const Bytes needed = call.rows.result_bytes + ample_scratch(call.run);
   const auto planned = policy_->planned_way(name);

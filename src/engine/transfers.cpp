@@ -50,7 +50,8 @@ Value& Engine::weigh_offloading(Value& victim) {
   const double offloading = cost_of_offloading(victim);
   if (Value* constant = choose_constant(Urgency::kForRoom)) {
     const double ratio = static_cast<double>(victim.bytes) / static_cast<double>(constant->bytes);
-    // A value that has come back once is likely to be wanted yet again, and a constant to stay away.
+    // A value that has come back once is likely to be wanted yet again, and a constant to stay
+    // away.
     const double times = victim.producer->replays + 1;
     if (cost_of_offloading(*constant) * ratio <= times * times * std::min(dropping, offloading)) {
       return *constant;
@@ -97,15 +98,18 @@ void Engine::await_transfer(Value& value) {
   resident_bytes_ -= value.bytes;
 }
 
-void Engine::prefetch(Value& value) {
-  if (!is_away(value)) return;
-  // Only what the policy offers makes way, as the value is not needed yet.
-  while (backend_.bytes_in_use() - limit_ > -value.bytes) {
-    Value* offered = policy_->offer();
-    if (offered == nullptr) return;
-    try_evict(*offered);
+// As the value is not needed yet, only what the policy offers makes way, and for a constant that is
+// read soon, those that are read later.
+bool Engine::prefetch(Value& value) {
+  if (!is_away(value)) return true;
+  while (!fits(value.bytes)) {
+    Value* victim = policy_->offer();
+    if (victim == nullptr && is_read_soon(value)) victim = choose_constant(Urgency::kAhead);
+    if (victim == nullptr) return false;
+    try_evict(*victim);
   }
   begin_fetch(value);
+  return true;
 }
 
 void Engine::begin_fetch(Value& value) {
@@ -158,7 +162,8 @@ void Engine::cancel_fetch(Value& value) {
 bool Engine::cancel_a_fetch(bool even_if_planned) {
   const auto found =
       std::ranges::find_if(arriving_.rbegin(), arriving_.rend(), [&](const Value* value) {
-        return value->locks == 0 && (even_if_planned || !(policy_->keeps(*value) || is_read_soon(*value)));
+        return value->locks == 0 &&
+               (even_if_planned || !(policy_->keeps(*value) || is_read_soon(*value)));
       });
   if (found == arriving_.rend()) return false;
   cancel_fetch(**found);

@@ -42,8 +42,10 @@ void attribute_results(const Call& call, runtime::Runtime& runtime, const NewRes
     }
     if (reason == Verdict::kSmall) limiter.count_small_results(bytes);
     if (reason == Verdict::kRecorded || bytes < kLeastBytesWorthNoting) return;
-    Origins::instance().note(*checkpoint_tensor::peek_storage(*result.impl),
-                             origin_of(call, reason));
+    c10::StorageImpl& storage = *checkpoint_tensor::peek_storage(*result.impl);
+    // A custom operator may return a storage that is older than the call.
+    call.info.is_builtin ? Origins::instance().note_new(storage, origin_of(call, reason))
+                         : Origins::instance().note(storage, origin_of(call, reason));
   };
   for (const NewResult& result : found.adoptable) note(result, verdict);
   for (const NewResult& result : found.others) {

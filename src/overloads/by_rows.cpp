@@ -26,9 +26,18 @@ constexpr Bytes kMostScratchOnAccelerator = Bytes{768} << 20;
 
 Bytes bytes_of(const Argument& argument) { return static_cast<Bytes>(argument.tensor().nbytes()); }
 
-bool may_be_large(const Call& call, const RowRule& rule) {
-  return rule.kind == RowRule::Kind::kZeros || call.tensors.any([](const Argument& a) {
-    return is_ordinary(a.impl()) && bytes_of(a) >= kLeastBytesToTile / 2;
+// Under a limit that is far off, nothing that is small beside the room will ever be tiled. But a
+// trace must show the same calls at any limit.
+bool may_be_large(const Call& call, const Circumstances& at, const RowRule& rule) {
+  constexpr Bytes kPartsOfTheRoom = 256;
+  const Bytes least = at.runtime.engine().is_traced()
+                          ? 0
+                          : at.runtime.limiter().room_of_calm_step() / kPartsOfTheRoom;
+  // These make a large result of small arguments.
+  const bool may_widen = rule.rows_from != 0;
+  return rule.kind == RowRule::Kind::kZeros || call.tensors.any([&](const Argument& a) {
+    return is_ordinary(a.impl()) &&
+           bytes_of(a) >= std::max(kLeastBytesToTile / 2, may_widen ? 0 : least);
   });
 }
 
@@ -157,7 +166,7 @@ TileChain::Input plain_input(const Argument& argument, c10::Device device) {
 engine::RowInfo describe_rows(const Call& call, const Circumstances& at) {
   const RowRule* rule = call.info.row_rule;
   const bool is_any_size = at.runtime.engine().tiles_everything();
-  if (rule == nullptr || at.capturing || !(is_any_size || may_be_large(call, *rule))) return {};
+  if (rule == nullptr || at.capturing || !(is_any_size || may_be_large(call, at, *rule))) return {};
   c10::SmallVector<TensorArgument, 4> tensors;
   for (const Argument& argument : call.tensors) {
     if (!is_ordinary(argument.impl()) || !argument.is_on(at.device) || !has_usual_type(argument) ||

@@ -113,7 +113,8 @@ Circumstances::Circumstances(Runtime& runtime, const Call& call)
   if (!stream || known.is_timed()) return;
   family = (family_of(call.info, call.tensors, call.values) + 2 * leaves(call, device)) | 1;
   // A first call is not timed: it sets libraries up, and its shapes may never come again.
-  takes_stopwatch = !capturing && known.calls > 0 && runtime.costs().calibration.wants_timing(family);
+  takes_stopwatch =
+      !capturing && known.calls > 0 && runtime.costs().calibration.wants_timing(family);
 }
 
 void set_evict_after_every_call(bool on) { evict_after_every_call += on ? 1 : -1; }

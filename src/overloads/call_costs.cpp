@@ -65,7 +65,8 @@ engine::Nanos calibrated_cost(const Call& call, const Circumstances& at, FirstRu
     costs.calibration.expect_timing(at.family);
     costs.pending.add(std::move(run.laps), sample);
   }
-  if (!at.capturing && !costs.calibration.is_timed(at.family)) costs.pending.collect(costs.calibration);
+  if (!at.capturing && !costs.calibration.is_timed(at.family))
+    costs.pending.collect(costs.calibration);
   const engine::Nanos cost = costs.calibration.cost_of(sample);
   if (costs.calibration.is_timed(at.family)) costs.calls.settle_cost(at.signature, cost);
   return cost;

@@ -91,10 +91,9 @@ Verdict classify(const Call& call, const Circumstances& circumstances, bool foll
   if (verdict == Verdict::kRecorded) verdict = classify_operator(call.info);
   if (verdict == Verdict::kRecorded) verdict = classify_tensors(call, circumstances);
   if (verdict != Verdict::kRecorded) return verdict;
-  const bool is_exact = static_cast<bool>(rows) ||
-                        circumstances.runtime.settings().replay_nondeterministic ||
-                        call.info.is_reproducible(circumstances.device, call.values) ||
-                        scatters_by_permutation(call);
+  const bool is_exact =
+      static_cast<bool>(rows) || circumstances.runtime.settings().replay_nondeterministic ||
+      call.info.is_reproducible(circumstances.device, call.values) || scatters_by_permutation(call);
   return is_exact ? Verdict::kRecorded : Verdict::kNondeterministic;
 }
 

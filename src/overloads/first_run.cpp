@@ -44,7 +44,8 @@ FirstRun run_kernel(Call& call, const Circumstances& circumstances, Recording* r
   }
   FirstRun run;
   std::optional<device::Stopwatch> stopwatch;
-  if (circumstances.takes_stopwatch && circumstances.stream) stopwatch.emplace(*circumstances.stream);
+  if (circumstances.takes_stopwatch && circumstances.stream)
+    stopwatch.emplace(*circumstances.stream);
   run.timer = circumstances.runtime.device().start_timer(circumstances.known);
   // A custom operator may have meant to catch a refusal.
   const auto tolerated =

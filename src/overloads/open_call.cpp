@@ -65,7 +65,8 @@ void OpenCall::enter() {
   }
   stage_ = Stage::kEntered;
   runtime::AutogradPosition position = circumstances_.position;
-  position.runs_frozen_layer = runtime_.steps().awaits_forward() && !position.in_backward && runs_a_layer(call_);
+  position.runs_frozen_layer =
+      runtime_.steps().awaits_forward() && !position.in_backward && runs_a_layer(call_);
   runtime_.enter(position, circumstances_.reads_checkpoints);
   for (const Argument& argument : call_.tensors) {
     if (!argument.shape_only && argument.tracked() == nullptr &&
@@ -158,7 +159,8 @@ void OpenCall::lock_inputs() {
   if (rows_) by_rows_ = prepare_rows(call_, circumstances_, rows_, verdict_ == Verdict::kRecorded);
   if (by_rows_ && std::cmp_greater_equal(by_rows_->overwrites, inputs_.size()))
     by_rows_->overwrites = -1;
-  runtime_.ledger().begin_call(inputs_, circumstances_.capturing ? engine::kUnforeseen : call_.info.name,
+  runtime_.ledger().begin_call(inputs_,
+                               circumstances_.capturing ? engine::kUnforeseen : call_.info.name,
                                by_rows_ ? &*by_rows_ : nullptr);
   stage_ = Stage::kInputsLocked;
 }

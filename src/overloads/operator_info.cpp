@@ -157,7 +157,8 @@ bool OperatorInfo::is_transposed(std::span<const c10::IValue> arguments) const {
 }
 
 bool OperatorInfo::accumulates(std::span<const c10::IValue> arguments) const {
-  return accumulate != kAbsent && (arguments[accumulate].isString() || is_set(accumulate, arguments));
+  return accumulate != kAbsent &&
+         (arguments[accumulate].isString() || is_set(accumulate, arguments));
 }
 
 bool OperatorInfo::is_reproducible(c10::Device on, std::span<const c10::IValue> arguments) const {

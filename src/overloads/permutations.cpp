@@ -14,8 +14,8 @@ bool is_order_of_a_vector(const engine::Value& value) {
   const engine::Operator& sort = *value.producer;
   const auto& recipe = static_cast<const replay::OperatorRecipe&>(replay::Recipe::of(sort));
   constexpr int kIndices = 1;  // Among its results.
-  return recipe.tensors.front().layout.size() == 1 && sort.outputs[sort.outputs.size() - 1].value == &value &&
-         recipe.results.back() == kIndices;
+  return recipe.tensors.front().layout.size() == 1 &&
+         sort.outputs[sort.outputs.size() - 1].value == &value && recipe.results.back() == kIndices;
 }
 
 bool is_part_of_a_permutation(const Argument& index) {

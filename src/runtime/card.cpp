@@ -56,6 +56,7 @@ void Card::become_crowded(Bytes ceiling) {
   gathered_ = false;
   most_unmovable_ = shortfall_of_others_ = 0;
   keeps_margin_ = true;
+  packs_ = reached_target_ > usable(ceiling) / 3 * 2;
 }
 
 void Card::note_miss(Bytes ceiling, Bytes unmovable) {
@@ -68,8 +69,9 @@ bool Card::serves_from_gathered(Bytes request) const {
          device_.current_stream() == gathered_stream_;
 }
 
-void Card::note_flush_for(Bytes request) {
-  if (!is_gathered() || serves_from_gathered(request)) return;
+void Card::note_no_window(Bytes request, bool flushes) {
+  if (serves_from_gathered(request) && !packs_.exchange(true)) flushes_when_gathered_ = -1;
+  if (!flushes || !is_gathered() || serves_from_gathered(request)) return;
   // At least one part of the card, so that a few steps are enough to learn it.
   const Bytes more = std::max(2 * request, steady_ceiling_ / kCardParts);
   shortfall_of_others_ = std::min(shortfall_of_others_ + more, steady_ceiling_ / 4);
@@ -149,7 +151,8 @@ bool Card::has_lost_its_model() const {
 
 // A gradient, and each moment of an optimizer, is as large as its weight. The other blocks of a
 // backward pass are soon gone.
-bool Card::may_last(Bytes request) const {
+bool Card::should_pack(Bytes request) const {
+  if (!packs_) return false;
   if (after_forward_ && weight_sizes_.count(request) != 0) return true;
   return gathered_ && !is_in_backward();
 }

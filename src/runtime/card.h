@@ -15,7 +15,9 @@
 //    device, once. One segment would serve best, but one surviving tensor would keep all of it from
 //    other streams and processes, so only a tight card gets just one.
 //  - What cannot be moved must not cut those segments into short pieces. Gradients, optimizer state
-//    and the forward pass's plain results are packed at the lower end of the smallest.
+//    and the forward pass's plain results are packed at the lower end of the smallest. That takes
+//    the host some time, so under a limit well below the card it begins only once it has been
+//    missed.
 //  - Holes remain, so the engine works to a slightly lower limit than the card's.
 #pragma once
 
@@ -51,7 +53,8 @@ class Card {
   void note_request(Bytes bytes) {
     if (bytes > largest_request_.load(std::memory_order_relaxed)) largest_request_ = bytes;
   }
-  void note_flush_for(Bytes request);
+  // No window could be cleared for it either, so the cache grows, or is flushed.
+  void note_no_window(Bytes request, bool flushes);
 
   // The most that may be in use: the scope's limit, or what strict=False has raised it to.
   Bytes limit() const;
@@ -62,12 +65,13 @@ class Card {
 
   bool is_gathered() const { return crowded_ && gathered_; }
   bool serves_from_gathered(Bytes request) const;
-  // Whether a block that will not be movable may well outlast the next few operators.
-  bool may_last(Bytes request) const;
+  // For a block that will not be movable: whether it should be packed, as it may well outlast the
+  // next few operators.
+  bool should_pack(Bytes request) const;
   // This step has packed lasting blocks up to here.
   device::WindowFinder::Height& floor() { return floor_; }
   // Needs no lock. It spares most requests from taking it.
-  bool is_crowded() const { return crowded_; }
+  bool is_packing() const { return crowded_ && packs_; }
 
  private:
   void become_crowded(Bytes ceiling);
@@ -87,8 +91,9 @@ class Card {
   std::int64_t flushes_when_gathered_ = 0;
   std::optional<c10::Stream> gathered_stream_;
   Bytes shortfall_of_others_ = 0;  // What small blocks and other streams have lacked since.
-  Bytes most_unmovable_ = 0;  // Beyond what was in use when the forward pass began.
+  Bytes most_unmovable_ = 0;       // Beyond what was in use when the forward pass began.
   bool keeps_margin_ = true;
+  std::atomic<bool> packs_ = false;
 
   std::atomic<bool> crowded_ = false;  // Whether the governing scope has about that target.
   Bytes steady_ceiling_ = 0;           // The ceiling, without its small changes.

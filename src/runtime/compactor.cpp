@@ -25,10 +25,10 @@ device::WindowFinder Compactor::windows() {
   return {map(), [this](Address address) {
             using device::Tenancy;
             const engine::Value* value = tenants_.find_movable(address, stream_);
-            return value == nullptr                   ? Tenancy::kFixed
+            return value == nullptr                ? Tenancy::kFixed
                    : engine_.is_in_transit(*value) ? Tenancy::kInTransit
-                   : engine_.is_spare(*value)        ? Tenancy::kSpare
-                                                     : Tenancy::kMovable;
+                   : engine_.is_spare(*value)      ? Tenancy::kSpare
+                                                   : Tenancy::kMovable;
           }};
 }
 
@@ -40,7 +40,8 @@ bool Compactor::clear(std::span<const Range> windows, Means means) {
     for (auto block = blocks.lower_bound(window.address); block != end; ++block) {
       if (block->second.is_free) continue;
       // Another thread may have taken a hole since the window was found.
-      if (values.emplace_back(tenants_.find_movable(block->first, stream_)) == nullptr) return false;
+      if (values.emplace_back(tenants_.find_movable(block->first, stream_)) == nullptr)
+        return false;
     }
   }
   // The largest have the fewest holes to choose from.
@@ -54,8 +55,9 @@ bool Compactor::move(engine::Value& value, std::span<const Range> windows) {
   engine_.await_fetch(value);
   if (!value.resident || engine_.is_spare(value)) return engine_.evict_for_its_place(value);
   c10::DataPtr target = take(value.bytes, [&](Range hole) {
-    return std::ranges::none_of(
-        windows, [&](const Range& window) { return window.overlaps({hole.address, value.bytes}); });
+    return std::ranges::none_of(windows, [&](const Range& window) {
+      return window.overlaps({hole.address, value.bytes});
+    });
   });
   if (!target) return false;
   engine_.await_store(value);

@@ -7,7 +7,7 @@ namespace dtr::runtime {
 
 using engine::Bytes;
 
-// Serves one request for a large block. REQUIRES: the lock is held for as long as it exists.
+// Serves one request. REQUIRES: the lock is held for as long as it exists.
 //
 // Note [Plugs]
 // The allocator cannot be told where to put a block: it takes the smallest free one that fits. So
@@ -31,7 +31,7 @@ class Compactor {
   c10::DataPtr take(IsWanted is_wanted) { return take(request_, is_wanted); }
 
  private:
-  const device::BlockMap& map() { return device_.cache().large_blocks(); }
+  const device::BlockMap& map() { return device_.cache().blocks_for(request_); }
   bool move(engine::Value& value, std::span<const device::Range> windows);
   bool move_or_evict(engine::Value& value, std::span<const device::Range> windows);
   c10::DataPtr take(Bytes bytes, IsWanted is_wanted);

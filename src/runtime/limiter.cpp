@@ -39,7 +39,9 @@ void set_refusal_hook(std::exception_ptr (*make)(std::string, Explanation)) { ma
 
 void Limiter::reset() {
   const Scope* scope = scopes_.governing();
-  set_limit(scope == nullptr ? engine::kNoLimit : scope->settings.limit);
+  const Bytes limit = scope == nullptr ? engine::kNoLimit : scope->settings.limit;
+  calm_room_ = std::min(calm_room_, limit);
+  set_limit(limit);
   if (card_ != nullptr) set_limit(card_->choose_working_limit());
 }
 
@@ -66,6 +68,7 @@ void Limiter::begin_step() {
   const Bytes limit = scopes_.governing()->settings.limit;
   small_results_.begin_step(limit, limit - (device_.bytes_in_use() - engine_.resident_bytes()),
                             under_pressure_);
+  calm_room_ = under_pressure_ ? 0 : std::max<Bytes>(limit - device_.bytes_in_use(), 0);
   if (!std::exchange(under_pressure_, false)) outgrown_limit_ = -1;
   // Takes up what has been learned of the card, unless the limit has been raised.
   if (card_ != nullptr && engine_.limit() <= limit) reset();

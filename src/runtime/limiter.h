@@ -61,6 +61,9 @@ class Limiter final : private device::Gate {
   // Counts the operator that has just run, if it passed the limit.
   void count_overshoot();
 
+  // What the limit left when this step began, or 0 once this step or the last has had to evict.
+  Bytes room_of_calm_step() const { return under_pressure_ ? 0 : calm_room_; }
+
   // Smaller results stay plain.
   Bytes min_bytes() const {
     return scopes_.governing()->settings.min_bytes.value_or(small_results_.min_bytes());
@@ -115,6 +118,7 @@ class Limiter final : private device::Gate {
   SlowdownMeter slowdown_;
   Advisor advisor_;
   SmallResults small_results_;
+  Bytes calm_room_ = 0;
   double extra_allowance_ = 0;
   bool under_pressure_ = false;
 };

@@ -1,10 +1,8 @@
 // Where plain storages came from, for explanations.
 #pragma once
 
-#include <c10/core/StorageImpl.h>
-#include <c10/util/flat_hash_map.h>
-
 #include "checkpoint_tensor/checkpoint_storage.h"
+#include "device/storage_map.h"
 #include "runtime/verdict.h"
 
 namespace dtr::runtime {
@@ -34,35 +32,28 @@ class Origins {
 
   // A weight or an optimizer's state stays one, whatever is noted of it later.
   void note(c10::StorageImpl& storage, const Origin& origin);
+  // The same for one that a kernel has just made, which is quicker.
+  void note_new(c10::StorageImpl& storage, const Origin& origin) {
+    origins_.insert(storage, origin);
+  }
   // The second storage has taken the buffer of the first.
   void move(const c10::StorageImpl& from, c10::StorageImpl& to);
   // Null if nothing has been noted.
-  Origin* find(const c10::StorageImpl* storage);
-  std::size_t size() const { return entries_.size(); }
+  Origin* find(const c10::StorageImpl* storage) { return origins_.find(storage); }
+  std::size_t size() const { return origins_.size(); }
 
   // Calls visit(const Origin&, Bytes) for each storage that holds memory on the device.
   template <typename Visit>
   void for_each_on(c10::Device device, Visit visit) {
-    purge();
-    for (const auto& [storage, entry] : entries_) {
-      const auto* ours =
-          checkpoint_tensor::CheckpointStorage::tracked(entry.storage._unsafe_get_target());
-      if (storage->device() != device || (ours != nullptr && !ours->value.load()->resident))
-        continue;
-      visit(entry.origin, static_cast<engine::Bytes>(storage->nbytes()));
-    }
+    origins_.for_each([&](c10::StorageImpl& storage, const Origin& origin) {
+      const auto* ours = checkpoint_tensor::CheckpointStorage::tracked(&storage);
+      if (storage.device() != device || (ours != nullptr && !ours->value.load()->resident)) return;
+      visit(origin, static_cast<engine::Bytes>(storage.nbytes()));
+    });
   }
 
  private:
-  struct Entry {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps others from taking its address.
-    Origin origin;
-  };
-
-  void purge();
-
-  ska::flat_hash_map<const c10::StorageImpl*, Entry> entries_;
-  std::size_t next_purge_ = 0;
+  device::StorageMap<Origin> origins_;
 };
 
 }  // namespace dtr::runtime

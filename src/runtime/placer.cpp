@@ -56,7 +56,7 @@ void Placer::pack_low(engine::Value& value) {
 
 void Placer::pack_low(c10::DataPtr& buffer, Bytes bytes) {
   DTR_REQUIRE(locking::is_locked());
-  if (!card_.is_gathered() || bytes <= kLargestSmallBlock || !card_.may_last(bytes) ||
+  if (!card_.is_gathered() || bytes <= kLargestSmallBlock || !card_.should_pack(bytes) ||
       device_.is_capturing()) {
     return;
   }
@@ -76,7 +76,7 @@ c10::DataPtr Placer::find_block(Bytes bytes) {
   if (!device_.cache().shows_blocks()) return allocate_or_evict(bytes);
   c10::DataPtr block;
   card_.note_request(bytes);
-  if (card_.is_crowded() && bytes > kLargestSmallBlock && !KernelScope::is_recorded()) {
+  if (card_.is_packing() && bytes > kLargestSmallBlock && !KernelScope::is_recorded()) {
     block = take_lowest(bytes);
   }
   if (!block) block = device_.take_cached(bytes);
@@ -86,8 +86,9 @@ c10::DataPtr Placer::find_block(Bytes bytes) {
 
 c10::DataPtr Placer::take_lowest(Bytes bytes) {
   const auto lock = device_.lock_for_allocation();
-  if (!lock || !card_.is_crowded() || !card_.may_last(bytes) || device_.is_capturing()) return {};
-  Compactor compactor = compactor_for(bytes);
+  if (!lock || !card_.is_packing() || !card_.should_pack(bytes) || device_.is_capturing())
+    return {};
+  Compactor compactor = compactor_for(bytes, bytes);
   const device::BlockMap& map = device_.cache().large_blocks();
   const auto is_low = [&](device::Range hole) {
     const device::Segment* segment = map.segment_at(hole.address);
@@ -123,15 +124,14 @@ c10::DataPtr Placer::take_without_growing(Bytes bytes) {
   if (c10::DataPtr block = take_cheapest(bytes, can_grow ? Means::kMove : Means::kMoveOrEvict)) {
     return block;
   }
+  if (!can_grow) card_.note_no_window(bytes, /*flushes=*/grown > ceiling);
   if (grown <= ceiling) return {};
-  card_.note_flush_for(bytes);
   if (!clear_segments(grown - Card::usable(ceiling), bytes)) clear_segments(grown - ceiling, bytes);
   return {};
 }
 
 c10::DataPtr Placer::take_cheapest(Bytes bytes, Means means) {
-  if (bytes <= kLargestSmallBlock) return {};
-  Compactor compactor = compactor_for(bytes);
+  Compactor compactor = compactor_for(bytes, bytes);
   const auto window = compactor.windows().cheapest(device_.cache().rounded(bytes));
   return window && clear(compactor, *window, means) ? device_.take_cached(bytes) : c10::DataPtr();
 }
@@ -160,10 +160,11 @@ c10::DataPtr Placer::allocate_or_evict(Bytes bytes) {
   }
 }
 
-// The request's claim counts as in use, but is the compactor's to use until the request is served.
-Compactor Placer::compactor_for(Bytes request) {
+// It works on the segments that serve requests of `pool` bytes. The request's claim counts as in
+// use, but is the compactor's to use until the request is served.
+Compactor Placer::compactor_for(Bytes request, Bytes pool) {
   const Bytes claim = device_.cache().block_bytes(request);
-  return {engine_, device_, tenants_, request,
+  return {engine_, device_, tenants_, pool,
           card_.limit() + std::min(claim, engine::kNoLimit - card_.limit())};
 }
 
@@ -181,7 +182,7 @@ void Placer::restore_claim() {
 
 // Clears segments of `bytes` in all, for the next flush to give back.
 bool Placer::clear_segments(Bytes bytes, Bytes request) {
-  Compactor compactor = compactor_for(request);
+  Compactor compactor = compactor_for(request, kLargestSmallBlock + 1);
   const auto windows = compactor.windows().releasable(bytes);
   const bool cleared = !windows.empty() && compactor.clear(windows, Means::kMoveOrEvict);
   restore_claim();

@@ -10,7 +10,11 @@ namespace dtr::runtime {
 class Placer final : public device::Supplier {
  public:
   Placer(engine::Engine& engine, device::Accelerator& device, Scopes& scopes)
-      : engine_(engine), device_(device), scopes_(scopes), card_(engine, device, scopes), tenants_(engine) {}
+      : engine_(engine),
+        device_(device),
+        scopes_(scopes),
+        card_(engine, device, scopes),
+        tenants_(engine) {}
 
   c10::DataPtr supply(Bytes bytes) override;
   Bytes room_for_workspace(Bytes cached) override;
@@ -34,7 +38,7 @@ class Placer final : public device::Supplier {
   c10::DataPtr take_cheapest(Bytes bytes, Means means);
   c10::DataPtr allocate_or_evict(Bytes bytes);
 
-  Compactor compactor_for(Bytes request);
+  Compactor compactor_for(Bytes request, Bytes pool);
   bool clear(Compactor& compactor, device::Range window, Means means = Means::kMoveOrEvict);
   void restore_claim();
   bool clear_segments(Bytes bytes, Bytes request);

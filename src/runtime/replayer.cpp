@@ -46,7 +46,8 @@ bool Replayer::may_evict(const engine::Value& value) {
 void Replayer::free(engine::Value& value) {
   Slot::of(value).buffer() = c10::DataPtr(nullptr, runtime_.device().id());
   runtime_.ledger().on_freed(value.bytes);
-  if (value.replays_wait) runtime_.limiter().slowdown().blame_replays_for(Slot::of(value).last_wait);
+  if (value.replays_wait)
+    runtime_.limiter().slowdown().blame_replays_for(Slot::of(value).last_wait);
 }
 
 void Replayer::on_resident(engine::Value& value) {

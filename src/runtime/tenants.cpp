@@ -7,7 +7,7 @@ namespace dtr::runtime {
 using checkpoint_tensor::Slot;
 
 void Tenants::note(const engine::Value& value) {
-  if (!is_listed_ || value.bytes <= device::BlockCache::kLargestSmallBlock) return;
+  if (!is_listed_ || value.bytes == 0) return;
   slots_[address_of(Slot::of(value).buffer())] = value.slot;
   constexpr std::size_t kToleratedStaleEntries = 1 << 14;
   if (slots_.size() < kToleratedStaleEntries + 2 * engine_.values().size()) return;

@@ -8,7 +8,7 @@
 
 namespace dtr::runtime {
 
-// Which value lies in which of an accelerator's large blocks. It costs nothing until it is first
+// Which value lies in which of an accelerator's blocks. It costs nothing until it is first
 // asked. Members need the lock.
 class Tenants {
  public:

@@ -77,7 +77,7 @@ CheckedDriver::Values CheckedDriver::call_by_rows(const Values& inputs, const Ou
   CallByRows by_rows{.rows = {1, output.bytes, fresh, cost % 3 > 0},
                      .overwrites = output.overwrites};
   engine_.begin_call(inputs, "op", by_rows);
-  engine_.begin_tiles(inputs, 0, by_rows);
+  engine_.begin_tiles(inputs, "op", by_rows);
   return finish(inputs, {output}, cost, by_rows);
 }
 

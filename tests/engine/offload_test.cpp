@@ -50,7 +50,23 @@ TEST_CASE("constants fit only as far as the link holds them") {
   CHECK(status({kWeight, kLayers * kWeight}) == kCompleted);
 }
 
-TEST_CASE("a plan hides the transfers that online waits for") {
+TEST_CASE("transfers are hidden from the second step on, with a plan or without") {
+  const std::string_view policy = GENERATE("online", "lru", "plan", "auto");
+  const bool trained = GENERATE(false, true);
+  CAPTURE(policy, trained);
+  const auto run = [&](int steps) {
+    return simulate(
+        trace_with_weights(steps, trained),
+        {.limit = 16 * kWeight, .policy = policy, .foresight = false, .link = {2 * kWeight}});
+  };
+  const SimulationResult longer = run(12);
+  REQUIRE(longer.status == kCompleted);
+  CHECK(longer.evictions >= 12 * 4);
+  const Nanos unhidden = 8 * Link{2 * kWeight}.time(kWeight);  // Four fetches in each direction.
+  CHECK((longer.transfer_wait - run(2).transfer_wait) / 10 < unhidden / 8);
+}
+
+TEST_CASE("a plan hides transfers where there is no room to fetch far ahead") {
   const Trace trace = trace_with_weights(12, true);
   const auto wait = [&](std::string_view policy) {
     return simulate(
@@ -58,8 +74,51 @@ TEST_CASE("a plan hides the transfers that online waits for") {
                {.limit = 6 * kWeight, .policy = policy, .foresight = false, .link = {2 * kWeight}})
         .transfer_wait;
   };
-  CHECK(wait("plan") < wait("online") / 3);
-  CHECK(wait("auto") < wait("online") / 2);
+  // Each step fetches 14 weights twice, and stores as many.
+  const Nanos unhidden = 12 * 3 * 14 * Link{2 * kWeight}.time(kWeight);
+  CHECK(wait("plan") < unhidden / 3);
+  CHECK(wait("auto") < unhidden / 2);
+  CHECK(wait("plan") < wait("online"));
+}
+
+TEST_CASE("without a plan, results are kept whose replays would have to fetch their weights") {
+  TraceBuilder builder;
+  std::vector<ValueId> weights(kLayers);
+  for (ValueId& weight : weights) weight = builder.offloadable(kWeight);
+  builder.add(Event::Kind::kStep);
+  std::vector<ValueId> results{builder.call({}, kWeight / 10, 1000)};
+  for (const ValueId weight : weights) {
+    results.push_back(builder.call({results.back(), weight}, kWeight / 10, 1000));
+  }
+  builder.add(Event::Kind::kBackward);
+  for (int i = kLayers; i-- > 0;) builder.call({weights[i], results[i]}, 0, 1000);
+  const SimulationResult result =
+      simulate(builder.trace, {.limit = 5 * kWeight, .policy = "online", .link = {kWeight}});
+  REQUIRE(result.status == kCompleted);
+  CHECK(result.recomputed_ops <= 1);
+}
+
+TEST_CASE("waits for weights that only replays read count as thrashing") {
+  const auto status = [](bool replays) {
+    TraceBuilder builder;
+    std::vector<ValueId> weights(kLayers);
+    for (ValueId& weight : weights) weight = builder.offloadable(kWeight);
+    std::vector<ValueId> results{builder.call({}, 10, 1)};
+    for (const ValueId weight : weights)
+      results.push_back(builder.call({results.back(), weight}, 10, 1));
+    for (int i = kLayers; i-- > 0;) {
+      for (int j = 0; replays && j <= i; ++j) builder.add(Event::Kind::kEvict, results[j]);
+      builder.call({weights[i], results[i]}, 0, 1);
+    }
+    return simulate(builder.trace, {.limit = 3 * kWeight,
+                                    .policy = "online",
+                                    .max_slowdown = 3,
+                                    .link = {kWeight},
+                                    .waits_are_slowdown = false})
+        .status;
+  };
+  CHECK(status(false) == kCompleted);
+  CHECK(status(true) == SimulationResult::Status::kThrashed);
 }
 
 TEST_CASE("a plan offloads results only where that is quicker than recomputing them") {

@@ -1,6 +1,7 @@
 #include "engine/planner/planner.h"
 
 #include <catch2/catch.hpp>
+#include <numeric>
 
 #include "engine/planner/known_steps.h"
 #include "engine/planner/recorder.h"
@@ -160,18 +161,13 @@ TEST_CASE("a plan stands while nothing real changes") {
       planner::Step step = base;
       for (planner::Index i = 0; i < step.size(); ++i) change(step.moments[i].cost, round, i);
       planner::KnownSteps::Outcome outcome{kLimit, 1'000'000'000'000, /*evicted=*/true};
-      if (auto* known =
-              steps.predict(step.moments[0].signature, step.first_untracked, kLimit, {})) {
-        if (steps.should_plan(*known)) {
-          steps.plan(*known);
-          ++plans;
-        }
-        if (known->plan) {
-          outcome = {kLimit, overrun, true, /*began_with_plan=*/true, known->id};
-          for (const auto& action : known->plan->actions) {
-            if (action.position.is_replay())
-              outcome.lost_time += step.moments[action.position.op].cost;
-          }
+      const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+      plans += steps.begin_step(start, kLimit, {});
+      if (const auto* known = steps.find_guide(start, nullptr); known != nullptr && known->plan) {
+        outcome = {kLimit, overrun, true, /*had_plan=*/true, known->id};
+        for (const auto& action : known->plan->actions) {
+          if (action.position.is_replay())
+            outcome.lost_time += step.moments[action.position.op].cost;
         }
       }
       steps.learn(step, outcome);
@@ -213,6 +209,79 @@ TEST_CASE("auto acts as online in a step that it has not seen") {
   const Costs costs = step_costs("auto", {{}, {}, {}, other, {}});
   CHECK(costs[3] == online_cost(other));
   CHECK(costs[4] == costs[2]);
+}
+
+TEST_CASE("a plan guides steps that differ only in their sizes") {
+  std::vector<StepShape> steps;
+  for (const Bytes width : {1000, 990, 940, 1010, 870, 960, 820, 1040, 905}) {
+    steps.push_back({.width = width, .unit = 1000 * width});
+  }
+  const SimulationResult result =
+      simulate(training_trace(steps), {.limit = kLimit, .foresight = false});
+  CHECK(result.planned_steps == std::ssize(steps) - 2);
+  const Costs costs = step_costs("auto", steps);
+  const Costs online = step_costs("online", steps);
+  CHECK(std::reduce(costs.begin(), costs.end()) <= std::reduce(online.begin(), online.end()));
+  CHECK(costs[6] < costs[3] * 820 / 1010);  // The smallest leaves replays out.
+}
+
+TEST_CASE("steps of widely varying sizes come to have a few plans") {
+  std::vector<StepShape> steps;
+  for (Bytes i = 0; i < 60; ++i) steps.push_back({.width = 600 + i * 389 % 1200});
+  const auto planned = [&](std::size_t count) {
+    const Trace trace = training_trace({steps.begin(), steps.begin() + std::ptrdiff_t(count)});
+    return simulate(trace, {.limit = kLimit, .foresight = false}).planned_steps;
+  };
+  CHECK(planned(60) - planned(30) == 30);
+}
+
+TEST_CASE("a step whose size shows only late changes to the plan that suits it") {
+  const auto with_same_start = [](const std::vector<StepShape>& steps) {
+    Trace trace = training_trace(steps);
+    for (std::size_t i = 0; i < trace.size(); ++i) {
+      if (trace[i].kind != Kind::kStep) continue;
+      for (const std::size_t call : {i + 2, i + 3}) trace[call].results[0].bytes = 1000;
+    }
+    return trace;
+  };
+  const StepShape narrow{.width = 700};
+  const StepShape wide{.width = 1400};
+  const Costs costs = trace_costs(
+      "auto", with_same_start({narrow, narrow, narrow, wide, wide, wide, narrow, narrow, wide}));
+  CHECK(costs[6] == costs[2]);
+  CHECK(costs[8] == costs[5]);
+}
+
+TEST_CASE("a plan outlasts a small change of the limit") {
+  const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
+  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  planner::KnownSteps steps(/*thrifty=*/true);
+  for (int round = 0; round < 2; ++round) steps.learn(step, {kLimit, kForever / 2, true});
+  REQUIRE(steps.begin_step(start, kLimit, {}) == 1);
+  steps.begin_step(start, kLimit - kLimit / 50, {});
+  CHECK(steps.find_guide(start, nullptr) != nullptr);
+  steps.begin_step(start, kLimit / 2, {});
+  CHECK(steps.find_guide(start, nullptr) == nullptr);
+}
+
+TEST_CASE("a plan that offloads is given up if its steps turn out slower") {
+  const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
+  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  const Link link{100'000};
+  constexpr Nanos kOnline = 100'000'000'000;
+  const bool is_slower = GENERATE(false, true);
+  planner::KnownSteps steps(/*thrifty=*/true);
+  steps.learn(step, {.limit = kLimit, .lost_time = kOnline, .evicted = true, .link = link});
+  const auto guide_that_offloads = [&]() -> std::uint64_t {
+    steps.begin_step(start, kLimit, link);
+    const planner::KnownStep* guide = steps.find_guide(start, nullptr);
+    return guide != nullptr && guide->plan && !guide->plan->transfers.empty() ? guide->id : 0;
+  };
+  const std::uint64_t guide = guide_that_offloads();
+  REQUIRE(guide != 0);
+  const Nanos lost = is_slower ? 2 * kOnline : kOnline / 100;
+  steps.learn(step, {kLimit, lost, true, true, guide, link, /*wait=*/lost});
+  CHECK((guide_that_offloads() == 0) == is_slower);
 }
 
 TEST_CASE("auto comes to plan a step that follows many which fit") {

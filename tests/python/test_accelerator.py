@@ -319,6 +319,42 @@ def test_a_kernel_with_atomics_stays_resident(deterministic, allowed):
         assert values_are(result[0].item(), 4097)
 
 
+def put_rows(order, rows):
+    result = torch.zeros_like(rows)
+    result[order] = rows
+    return result
+
+
+SCATTERS = {
+    "index_copy": lambda order, rows: torch.zeros_like(rows).index_copy_(0, order, rows),
+    "index_put": put_rows,
+    "scatter": lambda order, rows: torch.zeros_like(rows[:, 0]).scatter(0, order, rows[:, 0]),
+}
+ORDERS = {
+    "a permutation": lambda keys: keys.argsort(),
+    "a stable one": lambda keys: keys.argsort(stable=True, descending=True),
+    "sorted values": lambda keys: keys.sort().values,
+    "a changed one": lambda keys: keys.argsort().clamp_(max=9),
+    "one for each row": lambda keys: keys.view(2, -1).argsort().flatten(),
+    "one place repeated": lambda keys: keys.argsort()[:1].expand(len(keys)),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("scatter", SCATTERS)
+def test_a_scatter_is_recomputed_only_if_its_indices_are_a_permutation(scatter, order):
+    torch.use_deterministic_algorithms(False)
+    keys, rows = torch.randint(8, (2048,)).to(DEVICE), torch.randn(2048, 4).to(DEVICE)
+    want = SCATTERS[scatter](ORDERS[order](keys), rows)
+    with dtr.budget(None) as run:
+        result = SCATTERS[scatter](ORDERS[order](keys), rows)
+        is_exact = order in ("a permutation", "a stable one")
+        assert dtr.evict(result) == is_exact
+        if is_exact:
+            assert values_are(torch.equal(result.cpu(), want.cpu()), True)
+            assert run.stats.recomputed_ops > 0
+
+
 def test_the_profiler_shows_recomputation():
     _, limit = plain_bits_and_half_limit()
     model, batch = network()

@@ -36,6 +36,23 @@ def test_a_loss_fits_any_limit_down_to_little_more_than_its_logits(loss, dtype, 
     assert run.stats.tiled_ops > 0
 
 
+@pytest.mark.parametrize("way", ["backward", "grad", "hook"])
+def test_a_gradient_that_tiles_have_made_is_as_dense_as_a_plain_one(way):
+    logits = torch.randn(64, 2048, requires_grad=True)
+    labels, seen = torch.randint(2048, (64,)), []
+    logits.register_hook(lambda gradient: seen.append(gradient) if way == "hook" else None)
+    with budget(None) as run, tile_everything():
+        loss = F.cross_entropy(logits * 2, labels)
+        if way == "grad":
+            seen += torch.autograd.grad(loss, logits)
+        else:
+            loss.backward()
+        gradient = seen[0] if seen else logits.grad
+        assert torch.ops.aten.is_non_overlapping_and_dense(gradient)
+        assert torch.ops.aten.is_non_overlapping_and_dense(gradient.detach())
+    assert run.stats.tiled_ops > 0
+
+
 def test_no_limit_is_refused_where_a_second_tensor_only_just_fits():
     head = Head("causal")
     resting, logits = limit_at(0, head), 2 * 96 * 2048 * 4

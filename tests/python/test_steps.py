@@ -17,6 +17,21 @@ def count_steps(log):
     return sum(json.loads(line).get("EVENT") == "step" for line in log.read_text().splitlines())
 
 
+def test_frozen_layers_belong_to_the_step_that_they_begin(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Embedding(8, WIDTH).requires_grad_(False), network(2))
+    with budget(None, log=tmp_path / "log"):
+        for _ in range(3):
+            loss = loss_of(model(torch.zeros(ROWS, dtype=torch.long)))
+            loss.backward()
+            loss.item()
+    records = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    names = [record.get("EVENT") or record.get("NAME") for record in records]
+    assert [name for name in names if name in ("step", "aten::embedding")] == [
+        "step",
+        "aten::embedding",
+    ] * 3
+
+
 def plain(model, x):
     loss_of(model(x)).backward()
 

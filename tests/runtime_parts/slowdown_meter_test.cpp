@@ -17,6 +17,18 @@ TEST_CASE("a step's cost is estimated from its forward pass until it is known") 
   CHECK(meter.plain_cost() == Approx(55));  // The last backward pass took four times its forward.
 }
 
+TEST_CASE("a wait is the step's own, until it turns out to have served only replays") {
+  SlowdownMeter meter;
+  meter.begin_step(1);
+  meter.add_first_run(100, /*is_forward=*/false);
+  meter.add_wait(900);
+  CHECK(meter.plain_cost() == Approx(1100));
+  CHECK(meter.lost() == 0);
+  meter.blame_replays_for(600);
+  CHECK(meter.plain_cost() == Approx(440));
+  CHECK(meter.lost() == 600);
+}
+
 TEST_CASE("the step in which a replayed operator first ran counts too") {
   SlowdownMeter meter;
   for (const std::uint64_t first : {1, 10, 20}) {

@@ -170,24 +170,28 @@ class Cache final : public dtr::device::BlockCache {
     }
   }
 
-  std::vector<dtr::device::Segment> segments_for(std::int64_t /*request*/) override {
-    using State = dtr::device::Block::State;
+  const dtr::device::BlockMap& blocks_for(std::int64_t /*request*/) override {
     const Locked machine;
     const Memory& owner = memory(current_device());
-    dtr::device::Segment segment;
+    std::vector<dtr::device::Block> blocks;
     char* from = owner.start;
-    const auto add_up_to = [&](char* to, State state) {
+    const auto add_up_to = [&](char* to, bool is_free) {
       if (to <= from) return;
-      segment.blocks.push_back({reinterpret_cast<dtr::device::Address>(from), to - from, state});
+      blocks.push_back({{reinterpret_cast<dtr::device::Address>(from), to - from}, is_free});
       from = to;
     };
     for (const auto& [address, block] : owner.blocks) {
-      add_up_to(address, State::kFree);
-      add_up_to(address + block.size, State::kFixed);
+      add_up_to(address, true);
+      add_up_to(address + block.size, false);
     }
-    add_up_to(owner.start + capacity(), State::kFree);
-    return {segment};
+    add_up_to(owner.start + capacity(), true);
+    map_ = {};
+    map_.add_segment(blocks, /*expandable=*/false);
+    return map_;
   }
+
+ private:
+  dtr::device::BlockMap map_;
 };
 
 [[maybe_unused]] const bool kCacheRegistered = [] {

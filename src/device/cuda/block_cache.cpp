@@ -113,8 +113,9 @@ class CudaCache final : public BlockCache {
     return round_up(request, by_pages ? large_segment : Bytes{kRoundLarge});
   }
 
-  const BlockMap& large_blocks() override {
-    return follower_.map_of(c10::cuda::getCurrentCUDAStream(device_.index()).stream());
+  const BlockMap& blocks_for(Bytes request) override {
+    return follower_.map_of(
+        {c10::cuda::getCurrentCUDAStream(device_.index()).stream(), request > kLargestSmallBlock});
   }
 
   bool splits_all_segments() const override {

@@ -11,42 +11,43 @@ constexpr std::size_t kMostReports = 1 << 17;
 
 }  // namespace
 
-const BlockMap& BlockFollower::map_of(const void* stream) {
+const BlockMap& BlockFollower::map_of(Pool pool) {
+  if (!pool.second) follows_small_blocks_ = true;
   if (!std::exchange(is_attached_, true)) {
     allocator::attachAllocatorTraceTracker([this](const TraceEntry& entry) { note(entry); });
   }
   catch_up();
-  const auto found = maps_.find(stream);
+  const auto found = maps_.find(pool);
   // What another thread does meanwhile may be applied twice. If that matters, it does not fit.
-  return found != maps_.end() ? found->second : maps_[stream] = take_snapshot(stream);
+  return found != maps_.end() ? found->second : maps_[pool] = take_snapshot(pool);
 }
 
 void BlockFollower::note(const TraceEntry& entry) {
-  const auto bytes = static_cast<engine::Bytes>(entry.size_);
-  bool matters = false;
-  switch (entry.action_) {
-    case TraceEntry::ALLOC:
-    case TraceEntry::FREE_COMPLETED:
-      matters = bytes > BlockCache::kLargestSmallBlock;
-      break;
-    case TraceEntry::SEGMENT_ALLOC:
-    case TraceEntry::SEGMENT_MAP:
-      matters = entry.size_ != c10::CachingAllocator::kSmallBuffer;
-      break;
-    case TraceEntry::SEGMENT_FREE:
-    case TraceEntry::SEGMENT_UNMAP:
-      matters = true;
-      break;
-    default:
-      break;
-  }
-  if (!matters || has_dropped_reports_ || entry.device_ != device_ ||
+  if (has_dropped_reports_ || entry.device_ != device_ ||
       entry.mempool_ != c10::MempoolId_t(0, 0)) {
     return;
   }
-  const std::scoped_lock lock(mutex_);
-  reports_.push_back({entry.action_, entry.stream_, {entry.addr_, bytes}});
-  if (reports_.size() > kMostReports) has_dropped_reports_ = true;
+  const auto bytes = static_cast<engine::Bytes>(entry.size_);
+  const auto report = [&](bool is_large) {
+    if (!is_large && !follows_small_blocks_) return;
+    const std::scoped_lock lock(mutex_);
+    reports_.push_back({entry.action_, {entry.stream_, is_large}, {entry.addr_, bytes}});
+    if (reports_.size() > kMostReports) has_dropped_reports_ = true;
+  };
+  switch (entry.action_) {
+    case TraceEntry::ALLOC:
+    case TraceEntry::FREE_COMPLETED:
+      return report(bytes > BlockCache::kLargestSmallBlock);
+    case TraceEntry::SEGMENT_ALLOC:
+    case TraceEntry::SEGMENT_MAP:
+      return report(entry.size_ != c10::CachingAllocator::kSmallBuffer);
+    case TraceEntry::SEGMENT_FREE:
+    case TraceEntry::SEGMENT_UNMAP:  // Its size does not tell the pool.
+      report(false);
+      return report(true);
+    default:
+      return;
+  }
 }
 
 void BlockFollower::catch_up() {
@@ -56,7 +57,7 @@ void BlockFollower::catch_up() {
     if (has_dropped_reports_.exchange(false)) maps_.clear();
   }
   for (const Report& report : applying_) {
-    const auto found = maps_.find(report.stream);
+    const auto found = maps_.find(report.pool);
     if (found != maps_.end() && !apply(report, found->second)) maps_.erase(found);
   }
   applying_.clear();
@@ -68,17 +69,17 @@ bool BlockFollower::apply(const Report& report, BlockMap& map) const {
   if (report.action != TraceEntry::ALLOC) return false;
   const engine::Bytes bytes = cache_.rounded(report.range.bytes);
   const engine::Bytes least_rest =
-      AcceleratorAllocatorConfig::use_expandable_segments() ? 1
+      !report.pool.second || AcceleratorAllocatorConfig::use_expandable_segments() ? 1
       : std::cmp_less(bytes, AcceleratorAllocatorConfig::max_split_size())
           ? BlockCache::kLargestSmallBlock + 1
           : engine::kNoLimit;
   return map.take({report.range.address, bytes}, least_rest);
 }
 
-BlockMap BlockFollower::take_snapshot(const void* stream) const {
+BlockMap BlockFollower::take_snapshot(Pool pool) const {
   BlockMap map;
   for (const auto& info : allocator::get()->snapshot({0, 0}, /*include_traces=*/false).segments) {
-    if (info.device != device_ || info.stream != stream || !info.is_large || info.blocks.empty() ||
+    if (info.device != device_ || Pool(info.stream, info.is_large) != pool || info.blocks.empty() ||
         info.owner_private_pool_id != c10::MempoolId_t(0, 0)) {
       continue;
     }

@@ -3,8 +3,8 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <map>
 #include <mutex>
-#include <unordered_map>
 
 #include "device/block_cache.h"
 
@@ -13,34 +13,38 @@ namespace dtr::device {
 // It must last as long as the process, as the allocator never forgets a tracker.
 class BlockFollower {
  public:
-  BlockFollower(c10::DeviceIndex device, const BlockCache& cache) : device_(device), cache_(cache) {}
+  BlockFollower(c10::DeviceIndex device, const BlockCache& cache)
+      : device_(device), cache_(cache) {}
 
-  // As BlockCache::large_blocks. The allocator is followed from the first call on.
-  const BlockMap& map_of(const void* stream);
+  // A stream, and whether the blocks are its large ones.
+  using Pool = std::pair<const void*, bool>;
+  // As BlockCache::blocks_for. The allocator is followed from the first call on.
+  const BlockMap& map_of(Pool pool);
 
  private:
   using TraceEntry = c10::CachingDeviceAllocator::TraceEntry;
 
   struct Report {
     TraceEntry::Action action;
-    const void* stream;
+    Pool pool;
     Range range;
   };
 
   void note(const TraceEntry& entry);
   void catch_up();
   bool apply(const Report& report, BlockMap& map) const;
-  BlockMap take_snapshot(const void* stream) const;
+  BlockMap take_snapshot(Pool pool) const;
 
   c10::DeviceIndex device_;
   const BlockCache& cache_;
   bool is_attached_ = false;
-  std::unordered_map<const void*, BlockMap> maps_;  // By stream. One that is in doubt is dropped.
+  std::map<Pool, BlockMap> maps_;  // One that is in doubt is dropped.
   std::vector<Report> applying_;
 
   // The allocator reports under its own lock, where we must not take the runtime's.
   std::mutex mutex_;
   std::vector<Report> reports_;
+  std::atomic<bool> follows_small_blocks_ = false;  // Few programs ever need that.
   std::atomic<bool> has_dropped_reports_ = false;
 };
 

@@ -78,7 +78,12 @@ std::optional<Plan> make_best_plan(const Step& step, Bytes limit, const Link& li
     if (effort == Effort::kFull || &variant == favourite) variant.search.refine(effort);
   }
   const Variant& best = find_best();
-  return recomputing && recomputing->cost <= best.cost(step) ? recomputing : best.plan(step);
+  // Real steps keep to a plan's replays more closely than to its transfers.
+  constexpr Nanos kLeastGainParts = 16;
+  const Nanos margin =
+      recomputing && effort != Effort::kFull ? recomputing->cost / kLeastGainParts : 0;
+  return recomputing && recomputing->cost - margin <= best.cost(step) ? recomputing
+                                                                      : best.plan(step);
 }
 
 Nanos planning_time(const Step& step, const Link& link, Effort effort) {

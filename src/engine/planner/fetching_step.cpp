@@ -65,7 +65,8 @@ std::vector<Offloadable> choose_leaving(const Step& step, const std::vector<Inde
   std::vector<Offloadable> constants = step.offloadables;
   std::ranges::stable_sort(constants, {}, [&](const Offloadable& constant) {
     const Index item = constant.item;
-    return std::tuple(!constant.is_older, first_reads[item] == kNever, !is_written[item], !is_read_again[item], scatter(item));
+    return std::tuple(!constant.is_older, first_reads[item] == kNever, !is_written[item],
+                      !is_read_again[item], scatter(item));
   });
   std::vector<Offloadable> leaving;
   for (const Offloadable& constant : constants) {

@@ -33,6 +33,7 @@ void Follower::start(Engine& engine, const Step& step, const Plan& plan, const R
   offers_.clear();
   first_offer_ = 0;
   stored_leavers_ = queued_transfers_ = begun_transfers_ = 0;
+  due_fetches_.clear();
   end_of_work_ = end_of_work(plan);
   track_values(recorder);
   for (const Index item : plan.leaving) {
@@ -112,15 +113,18 @@ void Follower::begin_transfers() {
     if (value != nullptr && !held) engine_->store(*value);
   }
   queue_transfers();
-  while (begun_transfers_ < queued_transfers_) {
-    const Plan::Transfer& transfer = plan_->transfers[begun_transfers_++];
-    const auto [value, held] = items_[transfer.item];
-    if (value == nullptr) continue;
-    if (!transfer.is_fetch) {
+  for (; begun_transfers_ < queued_transfers_; ++begun_transfers_) {
+    const Plan::Transfer& transfer = plan_->transfers[begun_transfers_];
+    if (transfer.is_fetch) {
+      due_fetches_.push_back(transfer.item);
+    } else if (Value* value = items_[transfer.item].value) {
       engine_->store(*value);
-    } else if (held) {
-      engine_->prefetch(*value);
     }
+  }
+  // A step may hold a little more than was planned. A fetch then waits for room, and is not lost.
+  for (; !due_fetches_.empty(); due_fetches_.pop_front()) {
+    const auto [value, held] = items_[due_fetches_.front()];
+    if (value != nullptr && held && !engine_->prefetch(*value)) return;
   }
 }
 

@@ -5,6 +5,7 @@
 // it leaves missing the engine restores as usual.
 #pragma once
 
+#include <deque>
 #include <vector>
 
 #include "engine/engine.h"
@@ -72,6 +73,7 @@ class Follower {
   // In the plan's transfers: those that are due, and those that have begun.
   std::size_t queued_transfers_ = 0;
   std::size_t begun_transfers_ = 0;
+  std::deque<Index> due_fetches_;
   SlotTable<Number> numbers_;
   std::vector<Index> offers_;  // From first_offer_ on; some may no longer be valid.
   std::size_t first_offer_ = 0;

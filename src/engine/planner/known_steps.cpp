@@ -76,8 +76,10 @@ void set_limit(KnownStep& known, Bytes limit, const Link& link) {
   if (known.limit == limit && known.link == link) return;
   if (known.link != link || !is_near_limit(known.limit, limit)) {
     known.plan.reset();
-    known.has_tried_link = false;
+    known.has_tried_link = known.has_failed_trial = false;
   }
+  known.trial.reset();
+  known.last_cost = kForever;
   known.has_overrun = known.plan.has_value();
   known.limit = limit;
   known.link = link;
@@ -129,6 +131,8 @@ void KnownSteps::learn(const Step& step, const Outcome& outcome) {
   } else {
     review_plan(known, step, outcome);
   }
+  known.last_cost = outcome.lost_time;
+  if (guide != steps_.end()) review_trial(*guide, step, outcome.lost_time);
 }
 
 KnownStep& KnownSteps::find_or_add(const Step& step, const Outcome& outcome) {
@@ -146,7 +150,8 @@ KnownStep& KnownSteps::find_or_add(const Step& step, const Outcome& outcome) {
   const int sightings = inherits ? found->sightings : 0;
   const Nanos credit = inherits ? std::exchange(found->credit, 0) : 0;
   const bool has_tried_link = inherits && found->has_tried_link && found->link == outcome.link;
-  const bool has_tried_in_vain = inherits && (found->effort ? !found->has_useful_plan() : found->has_tried_in_vain);
+  const bool has_tried_in_vain =
+      inherits && (found->effort ? !found->has_useful_plan() : found->has_tried_in_vain);
   KnownStep& added = add(step);
   added.has_tried_link = has_tried_link;
   added.has_tried_in_vain = has_tried_in_vain;
@@ -157,6 +162,17 @@ KnownStep& KnownSteps::find_or_add(const Step& step, const Outcome& outcome) {
   return added;
 }
 
+// Offloading must never make a step slower, whatever its plan has promised.
+void KnownSteps::review_trial(KnownStep& guide, const Step& step, Nanos cost) {
+  if (!guide.trial || step.moments.back().made > guide.step.moments.back().made) return;
+  if (!std::exchange(guide.trial->is_settled, true)) return;
+  if (cost - cost / kFreshPlanParts > guide.trial->old_cost) {
+    guide.plan = std::move(guide.trial->old_plan);
+    guide.has_failed_trial = true;
+  }
+  guide.trial.reset();
+}
+
 // Adds what a plan of its own would have saved a step that has followed another's.
 void KnownSteps::review_guide(KnownStep& known, const KnownStep& guide, bool has_repeated,
                               Nanos cost) {
@@ -165,8 +181,9 @@ void KnownSteps::review_guide(KnownStep& known, const KnownStep& guide, bool has
   const double share = std::min(misfit - kToleratedMisfit, 1.0 / kFirstPlanParts) / 2;
   const Nanos overrun = guide.plan ? cost - guide.plan->cost - cost / 2 : 0;
   const Nanos parts = awaits_link(known) ? kFirstPlanParts : kFreshPlanParts;
-  known.credit += std::max({has_repeated || awaits_link(known) ? cost / parts : 0, overrun / kFirstPlanParts,
-                            static_cast<Nanos>(share * static_cast<double>(cost))});
+  known.credit +=
+      std::max({has_repeated || awaits_link(known) ? cost / parts : 0, overrun / kFirstPlanParts,
+                static_cast<Nanos>(share * static_cast<double>(cost))});
 }
 
 // Decides whether the step should be planned again, and adds what that would have saved.
@@ -192,7 +209,8 @@ void KnownSteps::review_plan(KnownStep& known, const Step& step, const Outcome& 
     known.drifting_steps = 0;
   }
   if (!outcome.had_plan) known.online_cost = cost;
-  const Nanos first_saving = (cost - outcome.wait) / kFirstPlanParts + outcome.wait / kFirstPlanPartsOfWait;
+  const Nanos first_saving =
+      (cost - outcome.wait) / kFirstPlanParts + outcome.wait / kFirstPlanPartsOfWait;
   if (awaits_link(known)) {
     known.credit += first_saving;
   } else if (!known.effort && !known.has_useful_plan()) {
@@ -212,9 +230,9 @@ int KnownSteps::begin_step(const Progress& progress, Bytes limit, const Link& li
   int plans = 0;
   for (KnownStep& known : steps_) {
     // A step that was not predicted may come all the same, or one of about its size.
-    const bool may_come =
-        &known == predicted || (thrifty_ && known.last_use == learned_steps_ &&
-                                known.step.first_hash == progress.hash && known.limit == limit && known.link == link);
+    const bool may_come = &known == predicted || (thrifty_ && known.last_use == learned_steps_ &&
+                                                  known.step.first_hash == progress.hash &&
+                                                  known.limit == limit && known.link == link);
     if (!may_come || !should_plan(known)) continue;
     plan(known);
     ++plans;
@@ -227,7 +245,8 @@ KnownStep* KnownSteps::predict(const Progress& progress) {
   KnownStep* best = nullptr;
   int best_rank = 0;
   for (KnownStep& known : steps_) {
-    if (known.step.first_hash != progress.hash || known.step.moments.front().name != progress.next) {
+    if (known.step.first_hash != progress.hash ||
+        known.step.moments.front().name != progress.next) {
       continue;
     }
     const bool close = is_close(known.step.first_untracked, progress.first_untracked, limit_);
@@ -292,7 +311,7 @@ const KnownStep* KnownSteps::find_guide(const Progress& progress, const KnownSte
   for (const KnownStep& known : steps_) {
     const std::optional<double> found = misfit(known, progress);
     if (!found) continue;
-    const double score = *found - (&known == present      ? kBonusOfPresent
+    const double score = *found - (&known == present        ? kBonusOfPresent
                                    : known.id == predicted_ ? kBonusOfPredicted
                                                             : 0);
     if (best != nullptr && score >= least) continue;
@@ -318,12 +337,18 @@ void KnownSteps::plan(KnownStep& known) const {
     known.credit = 0;
     known.has_tried_link = known.link.is_open();
   }
-  std::optional<Plan> fresh =
-      make_best_plan(known.step, known.limit, leaves_link_out ? Link() : known.link, *known.effort);
+  std::optional<Plan> fresh = make_best_plan(
+      known.step, known.limit, leaves_link_out || known.has_failed_trial ? Link() : known.link,
+      *known.effort);
   // A quick plan for new costs is often worse than the full one that we have.
   if (known.plan) known.plan->cost = price(*known.plan, known.step);
   const bool old_is_better = fresh && known.plan && known.plan->cost < fresh->cost;
-  if (!old_is_better || known.has_overrun) known.plan = std::move(fresh);
+  if (old_is_better && !known.has_overrun) return;
+  known.trial.reset();
+  if (fresh && !fresh->transfers.empty()) {
+    known.trial = {std::move(known.plan), known.last_cost, known.step.offloadables.empty()};
+  }
+  known.plan = std::move(fresh);
 }
 
 KnownStep& KnownSteps::add(const Step& step) {
@@ -335,7 +360,8 @@ KnownStep& KnownSteps::add(const Step& step) {
       return std::pair(known.has_useful_plan() != drops_a_plan, known.last_use);
     }));
   }
-  return steps_.emplace_front(KnownStep{.id = ++last_id_, .step = step, .last_use = learned_steps_});
+  return steps_.emplace_front(
+      KnownStep{.id = ++last_id_, .step = step, .last_use = learned_steps_});
 }
 
 Effort KnownSteps::next_effort(const KnownStep& known) const {

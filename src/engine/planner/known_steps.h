@@ -33,11 +33,21 @@ struct KnownStep {
   Nanos credit = 0;              // What the next attempt would have saved since the last.
   std::optional<Effort> effort;  // Of the last attempt, unless the step has drifted since.
   std::optional<Plan> plan;
-  bool has_tried_link = false;  // Whether any attempt has searched for transfers.
+  bool has_tried_link = false;     // Whether any attempt has searched for transfers.
   bool has_tried_in_vain = false;  // The last plan for a step of its structure was of no use.
   bool has_overrun = false;  // A plan has cost more than it said, or was made for another limit.
   int drifting_steps = 0;    // In a row, whose costs differ from those that the plan was made for.
   int patience = 2;          // How many of those it takes to plan again.
+  Nanos last_cost = kForever;  // The time that it lost when it last ran.
+
+  // A plan that offloads is on trial against what came before it.
+  struct Trial {
+    std::optional<Plan> old_plan;
+    Nanos old_cost = kForever;
+    bool is_settled = false;  // Its first step finds the wrong constants in memory.
+  };
+  std::optional<Trial> trial;
+  bool has_failed_trial = false;  // Later plans leave the link out.
 
   // Running without it may show that it is, as the first steps' costs are only estimates.
   bool has_useful_plan() const { return plan && plan->cost < online_cost; }
@@ -73,6 +83,7 @@ class KnownSteps {
   std::optional<double> misfit(const KnownStep& known, const Progress& progress) const;
   KnownStep& find_or_add(const Step& step, const Outcome& outcome);
   KnownStep& add(const Step& step);
+  static void review_trial(KnownStep& guide, const Step& step, Nanos cost);
   static void review_plan(KnownStep& known, const Step& step, const Outcome& outcome);
   static void review_guide(KnownStep& known, const KnownStep& guide, bool has_repeated, Nanos cost);
   bool should_plan(const KnownStep& known) const;

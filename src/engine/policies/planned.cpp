@@ -181,7 +181,8 @@ class Planned final : public OnlinePolicy {
     calm_steps_ = same_limit ? std::min(calm_steps_ + 1, kCalmSteps) : 0;
     start_ = counters;
     set_reads_trace(!thrifty_ || needed_ || calm_steps_ < kCalmSteps);
-    if (reads_trace()) recorder_.start(engine().values(), engine().untracked_bytes(), engine().limit());
+    if (reads_trace())
+      recorder_.start(engine().values(), engine().untracked_bytes(), engine().limit());
   }
 
   bool thrifty_;
