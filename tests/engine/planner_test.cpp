@@ -160,12 +160,12 @@ TEST_CASE("a plan stands while nothing real changes") {
     for (int round = 0; round < 100; ++round) {
       planner::Step step = base;
       for (planner::Index i = 0; i < step.size(); ++i) change(step.moments[i].cost, round, i);
-      planner::KnownSteps::Outcome outcome{kLimit, 1'000'000'000'000, /*evicted=*/true};
+      planner::Outcome outcome{kLimit, 1'000'000'000'000, /*evicted=*/true};
       const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
       plans += steps.begin_step(start, kLimit, {});
-      if (const auto* known = steps.find_guide(start, nullptr); known != nullptr && known->plan) {
-        outcome = {kLimit, overrun, true, /*had_plan=*/true, known->id};
-        for (const auto& action : known->plan->actions) {
+      if (const auto* known = steps.find_guide(start, nullptr)) {
+        outcome = {kLimit, overrun, true, /*had_plan=*/true, known->id()};
+        for (const auto& action : known->useful_plan()->actions) {
           if (action.position.is_replay())
             outcome.lost_time += step.moments[action.position.op].cost;
         }
@@ -275,7 +275,7 @@ TEST_CASE("a plan that offloads is given up if its steps turn out slower") {
   const auto guide_that_offloads = [&]() -> std::uint64_t {
     steps.begin_step(start, kLimit, link);
     const planner::KnownStep* guide = steps.find_guide(start, nullptr);
-    return guide != nullptr && guide->plan && !guide->plan->transfers.empty() ? guide->id : 0;
+    return guide != nullptr && !guide->useful_plan()->transfers.empty() ? guide->id() : 0;
   };
   const std::uint64_t guide = guide_that_offloads();
   REQUIRE(guide != 0);

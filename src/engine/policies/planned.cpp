@@ -18,6 +18,12 @@ constexpr int kCalmSteps = 2;
 // Joining a plan takes a pass over all values, so a step may do that only so often.
 constexpr int kMostGuides = 8;
 
+// A simulation's whole trace, as one step.
+struct Foreseen {
+  planner::Step step;
+  std::optional<planner::Plan> plan;
+};
+
 class Planned final : public OnlinePolicy {
  public:
   explicit Planned(bool thrifty) : thrifty_(thrifty), steps_(thrifty) { set_reads_trace(true); }
@@ -30,11 +36,11 @@ class Planned final : public OnlinePolicy {
     simulate(trace, {.policy = "online", .observer = &recorder_});
     const planner::Step* step = recorder_.finish();
     if (step == nullptr) return;
-    planner::KnownStep best{.step = *step};
+    Foreseen best{.step = *step};
     Nanos least_lost = kForever;
     const auto consider = [&](std::optional<planner::Plan> plan) {
       if (!plan) return;
-      planner::KnownStep whole{.step = *step, .plan = std::move(plan)};
+      Foreseen whole{.step = *step, .plan = std::move(plan)};
       auto trial = std::make_unique<Planned>(false);
       trial->run_only(whole);
       const SimulationResult result =
@@ -90,7 +96,7 @@ class Planned final : public OnlinePolicy {
     follower_.advance(recorder_.hash());
     if (follower_.following() && follower_.is_through()) {
       if (!std::exchange(is_counted_, true)) engine().count_planned_step();
-      outcome_.completed_plan = guide_->id;
+      outcome_.completed_plan = guide_ != nullptr ? guide_->id() : 0;
     }
   }
 
@@ -114,7 +120,7 @@ class Planned final : public OnlinePolicy {
  private:
   bool has_evicted() const { return engine().counters().evictions > start_.evictions; }
 
-  void run_only(const planner::KnownStep& step) {
+  void run_only(const Foreseen& step) {
     foreseen_ = step;
     recorder_.start({}, 0);
   }
@@ -131,7 +137,10 @@ class Planned final : public OnlinePolicy {
   void make_due_plans(const planner::Progress& progress) {
     outcome_ = {.limit = engine().limit(), .link = engine().link()};
     if (outcome_.limit == kNoLimit) return recorder_.stop();
-    if (foreseen_) return follow(foreseen_->plan ? &*foreseen_ : nullptr);
+    if (foreseen_) {
+      if (foreseen_->plan) follower_.start(engine(), foreseen_->step, *foreseen_->plan, recorder_);
+      return;
+    }
     const auto start = std::chrono::steady_clock::now();
     if (steps_.begin_step(progress, outcome_.limit, outcome_.link) == 0) return;
     engine().add_search_time(
@@ -158,8 +167,8 @@ class Planned final : public OnlinePolicy {
   void follow(const planner::KnownStep* guide) {
     follower_.stop();
     guide_ = guide;
-    if (guide == nullptr || !guide->plan) return;
-    follower_.start(engine(), guide->step, *guide->plan, recorder_);
+    if (guide == nullptr) return;
+    follower_.start(engine(), guide->step(), *guide->useful_plan(), recorder_);
     ++guides_;
   }
 
@@ -189,8 +198,8 @@ class Planned final : public OnlinePolicy {
   planner::Recorder recorder_;
   planner::KnownSteps steps_;
   planner::Follower follower_;
-  std::optional<planner::KnownStep> foreseen_;  // A simulation's whole trace, as one step.
-  planner::KnownSteps::Outcome outcome_;
+  std::optional<Foreseen> foreseen_;
+  planner::Outcome outcome_;
   Bytes last_limit_ = -1;
   int calm_steps_ = 0;
   bool needed_ = false;  // Whether any step has evicted.
