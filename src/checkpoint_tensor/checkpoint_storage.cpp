@@ -48,7 +48,7 @@ void CheckpointStorage::resist_accumulation() {
 void CheckpointStorage::stop_resisting_accumulation() {
   if (!resists_accumulation_ || !resists_accumulation_.exchange(false)) return;
   const std::scoped_lock lock(listed_->mutex);
-  for (CheckpointTensorImpl* tensor : listed_->tensors) tensor->hide_density(false);
+  for (CheckpointTensorImpl* tensor : listed_->tensors) tensor->set_density_hidden(false);
 }
 
 bool CheckpointStorage::may_be_held_by_program() const {

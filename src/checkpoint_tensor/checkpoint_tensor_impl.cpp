@@ -18,7 +18,7 @@ c10::intrusive_ptr<c10::TensorImpl> CheckpointTensorImpl::make(const TensorImpl&
   impl->version_counter_ = std::move(version);
   impl->storage_ = std::move(storage);
   const auto* ours = CheckpointStorage::from(impl->storage_.unsafeGetStorageImpl());
-  impl->hide_density(ours != nullptr && ours->resists_accumulation());
+  impl->set_density_hidden(ours != nullptr && ours->resists_accumulation());
   return impl;
 }
 

@@ -59,7 +59,7 @@ class CheckpointTensorImpl final : public GuardedTensorImpl {
 
   void release_resources() override;
 
-  void hide_density(bool hidden) {
+  void set_density_hidden(bool hidden) {
     if (is_contiguous_) is_non_overlapping_and_dense_ = !hidden;
   }
 

@@ -18,7 +18,8 @@ void Calibration::expect_timing(std::uint64_t family) {
 void Calibration::add_timing(const Sample& sample, engine::Nanos time) {
   Family& family = families_[sample.family];
   const auto estimate = static_cast<double>(sample.estimate.time);
-  const double factor = static_cast<double>(time) / estimate;
+  constexpr engine::Nanos kLeastTime = 1000;  // Events cannot tell shorter times apart.
+  const double factor = static_cast<double>(std::max(time, kLeastTime)) / estimate;
   family.factor = family.timings == 0 ? factor : std::min(family.factor, factor);
   if (++family.timings != kEnoughTimings) return;
   // An operator whose work we misjudge altogether says nothing of the device's speed.

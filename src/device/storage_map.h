@@ -13,10 +13,11 @@ namespace dtr::device {
 //
 // Most storages of a backward pass are gone a few operators later. So a new note waits in a short
 // queue, and reaches the table only if its storage outlives that, or if anything is looked up.
+// Even lookups therefore need the lock.
 template <typename Note>
 class StorageMap {
  public:
-  // REQUIRES: the storage has no note, or one that may as well stay.
+  // If the storage has a note already, that one stays.
   void insert(c10::StorageImpl& storage, const Note& note = {}) {
     file(waiting_[next_]);
     waiting_[next_].emplace(Weak(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)),

@@ -38,7 +38,7 @@ WindowFinder::Stretch WindowFinder::stretch_around(Address hole, Bytes reach) co
   const Segment& segment = *map_.segment_at(hole);
   const auto middle = map_.blocks().find(hole);
   Stretch stretch;
-  const auto extend = [&](auto block, auto end) {
+  const auto extend = [&](auto block, const auto& end) {
     for (Bytes bytes = middle->second.bytes; block != end && bytes < reach; ++block) {
       const auto price = segment.overlaps(block->second) ? price_of(block->second) : std::nullopt;
       if (!price) break;

@@ -54,6 +54,11 @@ class Backend {
   virtual bool end_store(Value& /*value*/) { return false; }
   // Gives the value a buffer, calling Engine::make_room first, and starts to fill it. May throw.
   virtual void begin_fetch(Value& /*value*/) {}
+  // The same for a value that fits the limit and is not needed yet. False if it finds no memory.
+  virtual bool try_to_begin_fetch(Value& value) {
+    begin_fetch(value);
+    return true;
+  }
   // Throws if the bytes cannot be had as they were stored.
   virtual void end_fetch(Value& /*value*/) {}
   // Waits for a fetch whose bytes are not wanted any more.

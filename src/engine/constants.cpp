@@ -92,12 +92,14 @@ Value* Engine::choose_constant(Urgency urgency) {
 
 void Engine::transfer_ahead() {
   const bool is_planned = policy_->plans_transfers();
-  if (is_planned || !link_.is_open()) unstored_.clear();
-  if (!link_.is_open() || reads_.size() == 0) {
+  // Without a limit, nothing says how much room there is.
+  const bool can_look_ahead = link_.is_open() && limit_ != kNoLimit && reads_.size() > 0;
+  if (is_planned || !can_look_ahead) unstored_.clear();
+  if (!can_look_ahead) {
     horizon_ = 0;
     return;
   }
-  const Bytes untracked = backend_.bytes_in_use() - resident_bytes_;
+  const Bytes untracked = std::max<Bytes>(backend_.bytes_in_use() - resident_bytes_, 0);
   horizon_ = reads_.end_of_next(std::max<Bytes>(limit_ - untracked, 0) / kPartsAhead);
   store_ahead();
   if (fetched_until_ < reads_.now() || fetched_until_ > horizon_) fetched_until_ = reads_.now();

@@ -62,6 +62,7 @@ class Engine {
 
   // Makes the inputs resident and locks them until end_call or abandon_call. Calls of several
   // threads may be open at once. If a replay throws, nothing stays locked and no value is lost.
+  // `name` is the operator's, or kUnforeseen, or empty for a hand-over, which only a plan prepares.
   void begin_call(std::span<Value* const> inputs, std::string_view name);
   // The same for a call that can run by rows, whose way it chooses. Unless that is kWhole, inputs
   // may stay evicted. For kByTiles the sources are resident and locked too, until end_tiles.
@@ -137,7 +138,7 @@ class Engine {
   // must return without a look at the values that it remembers.
   [[nodiscard]] bool rerun(Operator& op);
   // Each starts a transfer, if the value needs one and there is room for it. The second is false if
-  // it found no room.
+  // the value still needs one.
   void store(Value& value);
   bool prefetch(Value& value);
   bool is_being_stored(const Value& value) const {
@@ -183,7 +184,7 @@ class Engine {
   Value* value_in_slot(std::uint32_t slot) const {
     return slot < slots_.size() ? slots_[slot] : nullptr;
   }
-  // Of the values for which can_evict holds.
+  // Of the values for which can_evict holds, and of the fetches that could be given up.
   Bytes evictable_bytes() const;
   std::span<Value* const> evictable() const { return pool_; }
   std::vector<Value*> evictable_constants() const;
@@ -216,7 +217,7 @@ class Engine {
     return value.stored && !value.resident && value.transfer == Value::Transfer::kNone;
   }
   Value& weigh_offloading(Value& victim);
-  void begin_fetch(Value& value);
+  void note_fetch_begun(Value& value);
   void end_fetch(Value& value);
   void fetch_all(std::span<Value* const> values);
   void cancel_fetch(Value& value);

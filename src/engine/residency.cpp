@@ -91,8 +91,9 @@ bool Engine::can_evict(const Value& value) const {
 }
 
 Bytes Engine::evictable_bytes() const {
-  if (candidate_bytes_ <= link_.capacity - stored_bytes_) return pool_bytes_ + candidate_bytes_;
   Bytes bytes = pool_bytes_;
+  for (const Value* value : arriving_) bytes += value->locks == 0 ? value->bytes : 0;
+  if (candidate_bytes_ <= link_.capacity - stored_bytes_) return bytes + candidate_bytes_;
   for (const Value* constant : evictable_constants()) bytes += constant->bytes;
   return bytes;
 }

@@ -82,7 +82,10 @@ Way Engine::choose_way(std::span<Value* const> inputs, std::string_view name,
     if (*planned == Way::kBornEvicted && may_wait) return Way::kBornEvicted;
     if (*planned != Way::kWhole) return Way::kByTiles;
     const Bytes needed = call.rows.whole_bytes + missing_bytes(inputs);
-    if (fits(needed) || could_fit(needed)) return Way::kWhole;
+    // Its inputs are not locked yet, but cannot make way for it.
+    Bytes own = 0;
+    for (const Value* input : inputs) own += can_evict(*input) ? input->bytes : 0;
+    if (fits(needed) || could_fit(needed + own)) return Way::kWhole;
   }
   if (!tiles_everything_ && !is_too_large(inputs, call.rows)) return Way::kWhole;
   return may_wait ? Way::kBornEvicted : Way::kByTiles;

@@ -108,12 +108,12 @@ bool Engine::prefetch(Value& value) {
     if (victim == nullptr) return false;
     try_evict(*victim);
   }
-  begin_fetch(value);
+  if (!backend_.try_to_begin_fetch(value)) return false;
+  note_fetch_begun(value);
   return true;
 }
 
-void Engine::begin_fetch(Value& value) {
-  backend_.begin_fetch(value);
+void Engine::note_fetch_begun(Value& value) {
   value.transfer = Value::Transfer::kFetch;
   value.transfer_end = inward_.enqueue(now(), link_.time(value.bytes));
   resident_bytes_ += value.bytes;
@@ -146,7 +146,9 @@ void Engine::await_fetch(Value& value) {
 // Fetches those that are offloaded. REQUIRES: all are locked.
 void Engine::fetch_all(std::span<Value* const> values) {
   for (Value* value : values) {
-    if (is_away(*value)) begin_fetch(*value);
+    if (!is_away(*value)) continue;
+    backend_.begin_fetch(*value);
+    note_fetch_begun(*value);
   }
   for (Value* value : values) {
     if (value->transfer == Value::Transfer::kFetch) end_fetch(*value);

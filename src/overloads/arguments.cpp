@@ -47,11 +47,11 @@ std::uint64_t hash_call(const OperatorInfo& info, const Arguments& tensors,
 }
 
 // See Note [Resisting accumulation].
-void hide_density(const Argument& granted, bool hidden) {
+void set_density_hidden(const Argument& granted, bool hidden) {
   using checkpoint_tensor::CheckpointTensorImpl;
   if (granted.granted->resists_accumulation() && granted.storage() == granted.granted &&
       &typeid(granted.impl()) == &typeid(CheckpointTensorImpl)) {
-    static_cast<CheckpointTensorImpl&>(granted.impl()).hide_density(hidden);
+    static_cast<CheckpointTensorImpl&>(granted.impl()).set_density_hidden(hidden);
   }
 }
 
@@ -75,7 +75,7 @@ void Arguments::grant() {
     argument.granted = argument.tracked();
     if (argument.granted == nullptr) continue;
     ++argument.granted->kernels;
-    hide_density(argument, false);
+    set_density_hidden(argument, false);
   }
 }
 
@@ -93,7 +93,7 @@ void Arguments::revoke() {
       checkpoint_tensor::stop_watching(*argument.granted);
     }
     if (argument.granted == nullptr) continue;
-    hide_density(argument, true);
+    set_density_hidden(argument, true);
     --std::exchange(argument.granted, nullptr)->kernels;
   }
 }

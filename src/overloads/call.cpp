@@ -32,9 +32,9 @@ Runtime* choose_runtime(const Call& call) {
   return chosen;
 }
 
-// 1 for a copy to another device, which takes other time and memory than the same copy from it.
-std::uint64_t leaves(const Call& call, c10::Device device) {
-  return call.device_argument().value_or(device) != device ? 1 : 0;
+// A copy to another device takes other time and memory than the same copy from it.
+std::uint64_t with_direction(std::uint64_t hash, const Call& call, c10::Device device) {
+  return call.device_argument().value_or(device) != device ? hash + 1 : hash;
 }
 
 // False if the runtime has stopped since it was chosen.
@@ -107,11 +107,11 @@ Circumstances::Circumstances(Runtime& runtime, const Call& call)
       capturing(stream && runtime.accelerator()->is_capturing(*stream)),
       reads_checkpoints(call.tensors.any([](const Argument& a) { return a.tracked() != nullptr; })),
       causal(call.info.causal != OperatorInfo::kAbsent && call.values[call.info.causal].toBool()),
-      signature(signature_of(call.info, call.tensors, call.values) + leaves(call, device)),
+      signature(with_direction(signature_of(call.info, call.tensors, call.values), call, device)),
       known(runtime.costs().calls.find(signature)) {
   DTR_REQUIRE(locking::is_locked());
   if (!stream || known.is_timed()) return;
-  family = (family_of(call.info, call.tensors, call.values) + 2 * leaves(call, device)) | 1;
+  family = with_direction(family_of(call.info, call.tensors, call.values), call, device);
   // A first call is not timed: it sets libraries up, and its shapes may never come again.
   takes_stopwatch =
       !capturing && known.calls > 0 && runtime.costs().calibration.wants_timing(family);

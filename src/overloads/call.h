@@ -38,7 +38,8 @@ struct Circumstances {
   bool causal;  // For attention.
   std::uint64_t signature;
   cost::CallStatistics::Entry known;  // Of earlier calls with that signature.
-  // See Note [Costs on an accelerator]. 0 on other devices, and once the cost is known.
+  // See Note [Costs on an accelerator]. Both are unset on other devices, and once the cost is
+  // known.
   std::uint64_t family = 0;
   bool takes_stopwatch = false;
 };

@@ -50,13 +50,15 @@ void mark_writes_as_from_gradients(const Call& call, const Circumstances& circum
   }
 }
 
-bool runs_a_layer(const Call& call) {
-  const auto is_weight = [](const Argument& argument) {
+const c10::StorageImpl* weight_of_layer(const Call& call) {
+  if (!c10::GradMode::is_enabled() || runtime::this_threads_module().label.empty()) return nullptr;
+  for (const Argument& argument : call.tensors) {
     const runtime::Origin* origin = runtime::Origins::instance().find(argument.storage());
-    return !argument.written && origin != nullptr && origin->kind == runtime::Kind::kWeights;
-  };
-  return c10::GradMode::is_enabled() && !runtime::this_threads_module().label.empty() &&
-         call.tensors.any(is_weight);
+    if (!argument.written && origin != nullptr && origin->kind == runtime::Kind::kWeights) {
+      return argument.storage();
+    }
+  }
+  return nullptr;
 }
 
 bool is_update(const Call& call, const Circumstances& circumstances) {

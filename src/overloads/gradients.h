@@ -20,8 +20,8 @@ bool follows_from_gradients(const Call& call, const Circumstances& circumstances
 void mark_as_from_gradients(c10::StorageImpl& result, const Circumstances& circumstances);
 void mark_writes_as_from_gradients(const Call& call, const Circumstances& circumstances);
 
-// Whether the call is part of a forward pass that may build a graph, and reads a weight.
-bool runs_a_layer(const Call& call);
+// The weight that the call reads as part of a forward pass that may build a graph, or null.
+const c10::StorageImpl* weight_of_layer(const Call& call);
 
 // Whether the call is an optimizer's, though it may read no gradient.
 bool is_update(const Call& call, const Circumstances& circumstances);

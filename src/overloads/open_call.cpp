@@ -65,8 +65,8 @@ void OpenCall::enter() {
   }
   stage_ = Stage::kEntered;
   runtime::AutogradPosition position = circumstances_.position;
-  position.runs_frozen_layer =
-      runtime_.steps().awaits_forward() && !position.in_backward && runs_a_layer(call_);
+  if (runtime_.steps().awaits_forward() && !position.in_backward)
+    position.weight = weight_of_layer(call_);
   runtime_.enter(position, circumstances_.reads_checkpoints);
   for (const Argument& argument : call_.tensors) {
     if (!argument.shape_only && argument.tracked() == nullptr &&

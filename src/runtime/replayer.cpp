@@ -60,6 +60,18 @@ void Replayer::begin_fetch(engine::Value& value) {
   runtime_.offloader().begin_fetch(value);
   on_resident(value);
 }
+
+bool Replayer::try_to_begin_fetch(engine::Value& value) {
+  if (bytes_in_use() > runtime_.engine().limit() - value.bytes - Slot::of(value).padding)
+    return false;
+  try {
+    begin_fetch(value);
+    return true;
+  } catch (const c10::OutOfMemoryError&) {
+    return false;
+  }
+}
+
 void Replayer::end_fetch(engine::Value& value) { runtime_.offloader().end_fetch(value); }
 void Replayer::abandon_fetch(engine::Value& value) { runtime_.offloader().abandon_fetch(value); }
 void Replayer::discard_copy(engine::Value& value) { Slot::of(value).copy.reset(); }

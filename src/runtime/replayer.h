@@ -26,6 +26,7 @@ class Replayer final : public engine::Backend {
   bool begin_store(engine::Value& value) override;
   bool end_store(engine::Value& value) override;
   void begin_fetch(engine::Value& value) override;
+  bool try_to_begin_fetch(engine::Value& value) override;
   void end_fetch(engine::Value& value) override;
   void abandon_fetch(engine::Value& value) override;
   void discard_copy(engine::Value& value) override;

@@ -9,11 +9,15 @@ StepTracker::Transition StepTracker::on_call(const AutogradPosition& position) {
     is_over_ = is_over_ || !position.keeps_graph;
     return {.begins_backward = std::exchange(phase_, Phase::kBackward) != Phase::kBackward};
   }
-  if (!position.extends_graph && !position.runs_frozen_layer) {
+  if (position.extends_graph) {
+    phase_ = Phase::kForward;
+  } else {
     if (phase_ == Phase::kBackward) phase_ = Phase::kAfterBackward;
-    return {};
+    if (!had_forward_ && first_frozen_weight_ == nullptr) first_frozen_weight_ = position.weight;
+    // The phase stays, so that what follows from gradients is still known as such.
+    if (!is_over_ || position.weight == nullptr || position.weight != first_frozen_weight_)
+      return {};
   }
-  phase_ = Phase::kForward;
   const bool begins_step = std::exchange(is_over_, false);
   return {.begins_step = begins_step,
           .begins_forward = !std::exchange(had_forward_, true) || begins_step};
@@ -33,6 +37,7 @@ void StepTracker::on_budget_opens() {
   if (phase_ == Phase::kForward) phase_ = Phase::kNoGraph;
   if (phase_ != Phase::kNoGraph) phase_ = Phase::kAfterBackward;
   had_forward_ = is_over_ = false;
+  first_frozen_weight_ = nullptr;
 }
 
 }  // namespace dtr::runtime

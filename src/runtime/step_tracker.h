@@ -8,7 +8,10 @@
 //     loss.backward()                       # kBackward. It frees its graph, so the step is over.
 //     clip_grad_norm_(parameters, 1)        # kAfterBackward.
 //     optimizer.step()                      # kUpdate, as torch.optim tells us. It too ends a step.
-//     y = model(x)                          # The next step begins, with its first layer.
+//     y = model(x)                          # The next step begins.
+//
+// A frozen layer makes no node, as the embedding does under LoRA. So if the budget's first step has
+// begun with one, later steps begin when that same layer runs again, and all have one structure.
 #pragma once
 
 #include <cstdint>
@@ -20,8 +23,9 @@ struct AutogradPosition {
   bool in_backward = false;
   bool keeps_graph = false;    // That backward pass does.
   bool extends_graph = false;  // Autograd has made a node since this thread's last call.
-  // A model is running a frozen layer, such as the embedding under LoRA, which makes no node.
-  bool runs_frozen_layer = false;
+  // Identifies the weight that a layer is reading, if any. Only set while a forward pass is
+  // awaited.
+  const void* weight = nullptr;
 };
 
 class StepTracker {
@@ -55,6 +59,7 @@ class StepTracker {
   Phase phase_ = Phase::kNoGraph;
   bool had_forward_ = false;
   bool is_over_ = false;
+  const void* first_frozen_weight_ = nullptr;
 };
 
 }  // namespace dtr::runtime

@@ -56,6 +56,20 @@ def test_lengths_that_never_repeat_follow_a_plan(offload):
     assert (run.stats.offloaded_bytes > 0) == bool(offload)
 
 
+@pytest.mark.parametrize("limit", [None, "1TiB"])
+def test_fetching_ahead_does_not_overfill_a_card_that_no_limit_protects(limit):
+    model = dtr.offload(tower(depth=96).requires_grad_(False))
+    model[1].requires_grad_()
+    with dtr.budget(512 * MIB + torch.cuda.memory_allocated() // 8, offload="host"):
+        step(model, 64)
+    torch.cuda.empty_cache()
+    set_card(count("used_bytes") + 256 * MIB)
+    with dtr.budget(limit, offload="host") as run:
+        for _ in range(3):
+            step(model, 64)
+    assert run.stats.evictions > 0
+
+
 def test_new_sizes_of_a_known_call_are_not_timed_again():
     x = torch.empty(1 << 22, device="cuda")
 

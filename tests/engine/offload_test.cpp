@@ -61,7 +61,7 @@ TEST_CASE("transfers are hidden from the second step on, with a plan or without"
   };
   const SimulationResult longer = run(12);
   REQUIRE(longer.status == kCompleted);
-  CHECK(longer.evictions >= 12 * 4);
+  CHECK(longer.evictions >= 48);                               // Four in each step.
   const Nanos unhidden = 8 * Link{2 * kWeight}.time(kWeight);  // Four fetches in each direction.
   CHECK((longer.transfer_wait - run(2).transfer_wait) / 10 < unhidden / 8);
 }
@@ -75,7 +75,7 @@ TEST_CASE("a plan hides transfers where there is no room to fetch far ahead") {
         .transfer_wait;
   };
   // Each step fetches 14 weights twice, and stores as many.
-  const Nanos unhidden = 12 * 3 * 14 * Link{2 * kWeight}.time(kWeight);
+  const Nanos unhidden = Link{2 * kWeight}.time(kWeight) * 12 * 3 * 14;
   CHECK(wait("plan") < unhidden / 3);
   CHECK(wait("auto") < unhidden / 2);
   CHECK(wait("plan") < wait("online"));

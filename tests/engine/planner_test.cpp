@@ -226,8 +226,8 @@ TEST_CASE("a plan guides steps that differ only in their sizes") {
 }
 
 TEST_CASE("steps of widely varying sizes come to have a few plans") {
-  std::vector<StepShape> steps;
-  for (Bytes i = 0; i < 60; ++i) steps.push_back({.width = 600 + i * 389 % 1200});
+  std::vector<StepShape> steps(60);
+  for (Bytes i = 0; i < 60; ++i) steps[i].width = 600 + i * 389 % 1200;
   const auto planned = [&](std::size_t count) {
     const Trace trace = training_trace({steps.begin(), steps.begin() + std::ptrdiff_t(count)});
     return simulate(trace, {.limit = kLimit, .foresight = false}).planned_steps;

@@ -12,10 +12,10 @@ constexpr int kDepth = 24;
 constexpr Nanos kUnit = 1'000'000;
 
 // Layers of varied cost, a head, and a loss that holds three tensors of the logits' size.
-Trace trace_with_a_loss(int steps, bool has_rows = true) {
+Trace trace_with_a_loss(int steps, bool has_rows = true, Nanos cost_of_rows = kUnit) {
   TraceBuilder builder;
   const auto by_rows = [&](std::vector<ValueId> inputs, Bytes bytes) {
-    const ValueId result = builder.call(std::move(inputs), bytes, kUnit);
+    const ValueId result = builder.call(std::move(inputs), bytes, cost_of_rows);
     if (has_rows)
       builder.trace.back().call.rows = {kLogits / 8, bytes, std::max<Bytes>(bytes, 1), bytes > 0};
     return result;
@@ -66,6 +66,20 @@ TEST_CASE("every limit above the least is met, and with room nothing is tiled") 
           SimulationResult::Status::kOk);
   }
   CHECK(simulate(trace, {.limit = peak, .policy = policy}).tiled_ops == 0);
+}
+
+TEST_CASE("a loss that a plan runs whole is tiled in a step that has less room") {
+  Trace trace = trace_with_a_loss(3, true, /*cost_of_rows=*/10'000 * kUnit);
+  const SimulationOptions options{
+      .limit = 3 * kLogits + 12 * kActivation, .policy = "plan", .foresight = false};
+  const SimulationResult roomy = simulate(trace, options);
+  REQUIRE(roomy.planned_steps == 2);
+  const std::ptrdiff_t after_first_call = std::ssize(trace) / 3 * 2 + 2;
+  trace.insert(trace.begin() + after_first_call,
+               {.kind = Event::Kind::kUntracked, .bytes = kLogits});
+  const SimulationResult tight = simulate(trace, options);
+  CHECK(tight.status == SimulationResult::Status::kOk);
+  CHECK(tight.tiled_ops > roomy.tiled_ops);
 }
 
 TEST_CASE("a plan tiles a loss that fits, where that is quicker than recomputing layers") {

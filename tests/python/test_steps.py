@@ -32,6 +32,16 @@ def test_frozen_layers_belong_to_the_step_that_they_begin(tmp_path):
     ] * 3
 
 
+def test_a_frozen_metric_does_not_get_a_hand_written_update_recorded():
+    model, metric = network(2), network(1).requires_grad_(False)
+    with budget(None):
+        loss_of(model(batch())).backward()
+        metric(batch())
+        with torch.no_grad():
+            momenta = [0.1 * weight.grad for weight in model.parameters()]
+        assert not any(map(dtr.is_checkpoint, momenta))
+
+
 def plain(model, x):
     loss_of(model(x)).backward()
 

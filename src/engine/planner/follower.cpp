@@ -24,7 +24,9 @@ std::size_t end_of_work(const Plan& plan) {
 }  // namespace
 
 void Follower::start(Engine& engine, const Step& step, const Plan& plan, const Recorder& recorder) {
-  DTR_REQUIRE(!following());
+  const Index moments = recorder.moments();
+  DTR_REQUIRE(!following() && moments < step.size());
+  DTR_REQUIRE(moments == 0 || step.moments[moments - 1].hash == recorder.progress({}).hash);
   engine_ = &engine;
   step_ = &step;
   plan_ = &plan;
@@ -40,7 +42,7 @@ void Follower::start(Engine& engine, const Step& step, const Plan& plan, const R
     items_[item].held = false;
     offers_.push_back(item);
   }
-  while (plan.actions[next_].position.moment < recorder.moments()) finish_moment();
+  while (plan.actions[next_].position.moment < moments) finish_moment();
 }
 
 void Follower::track_values(const Recorder& recorder) {

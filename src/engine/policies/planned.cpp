@@ -160,8 +160,9 @@ class Planned final : public OnlinePolicy {
     }
     const planner::KnownStep* present = follower_.following() ? guide_ : nullptr;
     const planner::KnownStep* best = steps_.find_guide(progress, present);
-    // A value is restored for a hand-over that may never come, so that says nothing of the step.
-    if (best != present && (best != nullptr || follower_.expects(next))) follow(best);
+    // What was prepared for may never come, so an unexpected name alone does not end a plan.
+    const bool is_undecided = best == nullptr && present != nullptr && !follower_.expects(next);
+    if (best != present && !is_undecided) follow(best);
   }
 
   void follow(const planner::KnownStep* guide) {
