@@ -203,6 +203,7 @@ void bind_offloading(py::module_& module) {
   module.def("disallow_offloading", &dtr::internal::disallow_offloading);
   module.def("end_loans", &dtr::internal::end_loans, without_gil);
   module.def("expect_offloadable_state", &dtr::internal::expect_offloadable_state);
+  module.def("copy_out_of_file", &dtr::internal::copy_out_of_file, without_gil);
   module.def("view_on_host", &dtr::internal::view_on_host, without_gil);
   module.def("lay_over_host_storage", &dtr::internal::lay_over_host_storage);
 }

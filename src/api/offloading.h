@@ -22,6 +22,8 @@ DTR_API bool disallow_offloading(const at::Tensor& tensor);
 DTR_API void end_loans();
 // Whether the optimizer that is about to run may have its state offloaded.
 DTR_API void expect_offloadable_state(bool expects);
+// Gives a storage that lies in a mapped file memory of its own.
+DTR_API void copy_out_of_file(const c10::Storage& storage);
 // The tensor's whole storage on the host, to be read only. Empty if it is to be read where it is.
 DTR_API std::optional<c10::Storage> view_on_host(const at::Tensor& tensor);
 // Unlike set_(), it is no operator, so no budget counts the storage.

@@ -113,4 +113,26 @@ class CheckpointStorage final : public c10::StorageImpl {
   std::atomic<bool> resists_accumulation_ = false;
 };
 
+// A reference that counts as one of the storage's tensors, as an unknown holder would forbid moving
+// or evicting it. Null if the storage is gone. To be used under the lock.
+class CountedReference {
+ public:
+  explicit CountedReference(const c10::weak_intrusive_ptr<CheckpointStorage>& weak)
+      : storage_(weak.lock()) {
+    if (storage_) ++storage_->tensors;
+  }
+  CountedReference(const CountedReference&) = delete;
+  CountedReference& operator=(const CountedReference&) = delete;
+  ~CountedReference() {
+    if (!storage_) return;
+    --storage_->tensors;
+    drop_later(std::move(storage_));
+  }
+
+  CheckpointStorage* get() const { return storage_.get(); }
+
+ private:
+  c10::intrusive_ptr<CheckpointStorage> storage_;
+};
+
 }  // namespace dtr::checkpoint_tensor

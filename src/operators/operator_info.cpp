@@ -93,7 +93,7 @@ OperatorInfo::OperatorInfo(const c10::OperatorHandle& op)
     returns_views = returns_views || (result.alias_info() != nullptr && !is_written(result));
   }
   // Only PyTorch's own views are trusted not to look at the data.
-  if (!is_builtin || has(kKeepsArguments) || has(kTakesArguments) || has(kNeverReplay)) return;
+  if (!is_builtin || outlasts_its_call() || has(kNeverReplay)) return;
   if (op.hasTag(at::Tag::inplace_view) ||
       (!schema.is_mutable() && (has(kTouchesNoData) || (returns_views && !returns_new_tensors)))) {
     treatment = Treatment::kView;

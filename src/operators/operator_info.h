@@ -33,6 +33,8 @@ struct OperatorInfo {
   bool draws_random_numbers(std::span<const c10::IValue> arguments) const;
   bool is_transposed(std::span<const c10::IValue> arguments) const;
   bool accumulates(std::span<const c10::IValue> arguments) const;
+  // Whether it may go on using its arguments' memory after it has returned.
+  bool outlasts_its_call() const { return has(kKeepsArguments) || has(kTakesArguments); }
   // Whether it is a product, a convolution or attention, as a layer of a model is.
   bool is_heavy() const {
     return (quirks & (kMatrixProductWork | kConvolutionWork | kAttentionWork)) != 0;

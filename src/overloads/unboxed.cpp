@@ -162,10 +162,7 @@ Makers list_makers() {
 std::optional<c10::KernelFunction> make_unboxed_kernel(const OperatorInfo& info) {
   static const Makers& makers = *new Makers(list_makers());
   // An operator that draws is given another generator, and one with these quirks other storages.
-  if (!info.is_builtin || info.seeded || info.has(Quirk::kKeepsArguments) ||
-      info.has(Quirk::kTakesArguments)) {
-    return std::nullopt;
-  }
+  if (!info.is_builtin || info.seeded || info.outlasts_its_call()) return std::nullopt;
   const auto found = makers.find(describe_signature(info));
   if (found == makers.end()) return std::nullopt;
   try {

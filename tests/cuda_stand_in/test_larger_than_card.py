@@ -1,7 +1,11 @@
 """The option offload_model on a card that is smaller than the model's weights."""
 
 import contextlib
+import ctypes
 import gc
+import re
+import threading
+from pathlib import Path
 
 import lightning
 import pytest
@@ -51,6 +55,36 @@ def train(model, steps=2):
         optimizer.step()
         optimizer.zero_grad()
     return optimizer
+
+
+def resident_bytes():
+    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+@contextlib.contextmanager
+def little_more_on_the_host_than_the_training_state():
+    """The stand-in never touches pinned memory, so that is added to what the process holds."""
+    gc.collect()
+    torch._C._host_emptyCache()
+    libc, done, levels = ctypes.CDLL(None), threading.Event(), []
+
+    def take_level():
+        libc.malloc_trim(0)
+        levels.append(resident_bytes() + torch.cuda.host_memory_stats()["allocated_bytes.current"])
+
+    def watch():
+        while not done.wait(0.005):
+            take_level()
+
+    take_level()
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+    take_level()
+    assert max(levels) - levels[0] <= 1.1 * 4 * WEIGHTS
 
 
 def load(folder, **options):
@@ -123,7 +157,8 @@ def test_the_trainer_of_transformers_saves_and_resumes(way, saved, tmp_path):
     rows = [{"input_ids": [1] * 4, "labels": [1] * 4}] * 16
     for start in (None, f"{tmp_path}/checkpoint-1"):
         callbacks = [for_transformers.BudgetCallback("auto", **OPTIONS)] * (way == "callback")
-        with contextlib.nullcontext() if callbacks else dtr.budget("auto", **OPTIONS):
+        block = contextlib.nullcontext() if callbacks else dtr.budget("auto", **OPTIONS)
+        with little_more_on_the_host_than_the_training_state(), block:
             model = load(saved)
             trainer = transformers.Trainer(model, arguments, None, rows, callbacks=callbacks)
             assert trainer.train(start).global_step == 2
@@ -152,11 +187,13 @@ def test_lightning_saves_and_resumes(way, tmp_path):
     for epochs, start in ((1, None), (2, tmp_path / "last.ckpt")):
         callbacks = [for_lightning.BudgetCallback("auto", **OPTIONS)] * (way == "callback")
         callbacks.append(lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "last"))
-        with dtr.budget("auto", **OPTIONS) if way == "block" else contextlib.nullcontext():
+        block = dtr.budget("auto", **OPTIONS) if way == "block" else contextlib.nullcontext()
+        with little_more_on_the_host_than_the_training_state(), block:
             trainer = lightning.Trainer(
                 max_epochs=epochs, gradient_clip_val=1, callbacks=callbacks, **quiet
             )
             trainer.fit(Task(), [0], ckpt_path=start)
         assert trainer.global_step == epochs
+        assert trainer.lightning_module.device.type == "cuda"
         del trainer, callbacks
         gc.collect()

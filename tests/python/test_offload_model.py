@@ -559,6 +559,46 @@ def test_what_lightning_has_loaded_does_not_change_with_its_file(tmp_path):
         assert kept.min() == 1
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_what_a_lightning_hook_keeps_of_a_checkpoint_outlives_its_file(tmp_path):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 1)
+
+        def training_step(self, *_):
+            return self.layer.weight.sum()
+
+        def configure_optimizers(self):
+            return optim.SGD(self.parameters())
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["average"] = torch.ones(2, WIDTH, WIDTH)
+            if self.current_epoch > 1:
+                checkpoint["cannot be pickled"] = lambda: None
+
+        def on_load_checkpoint(self, checkpoint):
+            self.kept = checkpoint["average"][1]
+
+    quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
+    (path := tmp_path / "saved/last.ckpt").parent.mkdir()
+    with small_budget(tmp_path):
+        first, second = (
+            lightning.Trainer(accelerator="cpu", max_epochs=n, **quiet) for n in (1, 2)
+        )
+        first.fit(Task(), [0])
+        first.save_checkpoint(path)
+        second.fit(task := Task(), [0], ckpt_path=path)
+        saved = path.read_bytes()
+        with pytest.raises(Exception, match=r"pickle|local object"):
+            second.save_checkpoint(path)
+        assert {file: file.read_bytes() for file in path.parent.iterdir()} == {path: saved}
+        path.write_bytes(bytes(len(saved)))
+        assert task.kept.min() == 1
+
+
 def test_state_whose_address_was_taken_stays_when_a_full_budget_opens(tmp_path):
     model, optimizer = make_pair()
     train(model, optimizer, 1)

@@ -28,6 +28,11 @@ class HostViews:
             self._views[number] = _C.view_on_host(tensor)
         return self._views[number]
 
+    def clear(self) -> None:
+        """A view keeps its copy's memory taken, even after the tensor has changed."""
+        self._views.clear()
+        self._originals.clear()
+
     def stand_in_for(self, value: object) -> object:
         if isinstance(value, torch.Tensor) and (view := self.find_storage(value)) is not None:
             return _C.lay_over_host_storage(view, value)

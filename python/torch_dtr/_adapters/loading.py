@@ -4,6 +4,7 @@ Both hold on to every storage until they end, so none could leave. So torch.load
 file, which takes no memory, and each storage is then copied to its device and offloaded in turn.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -26,7 +27,29 @@ _TRAINER = "transformers.trainer"
 _LEAST_MAPPED_BYTES = 64 * 1024
 _DIGEST = ".data/serialization_id"  # The record of an archive that sums up all the others.
 
-_mapping = threading.local()  # `targets` has each storage's device, while a file is being mapped.
+# While a file is being mapped, `targets` has each storage's device. `collector` is MappedStorages'.
+_mapping = threading.local()
+
+
+class MappedStorages:
+    """For a caller that can tell when it has resumed, until which large tensors may stay mapped."""
+
+    def __init__(self) -> None:
+        self.storages: list[StorageWeakRef] = []
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        _mapping.collector = self
+        try:
+            yield
+        finally:
+            del _mapping.collector
+
+    def copy_the_living(self) -> None:
+        """What the program has kept must not change when the file is saved again."""
+        for weak in self.storages:
+            if (storage := torch.UntypedStorage._new_with_weak_ptr(weak.cdata)) is not None:
+                _C.copy_out_of_file(storage)
 
 
 @functools.cache
@@ -81,7 +104,8 @@ def _loading_tensor_by_tensor(load: Callable[..., Any]) -> Callable[..., Any]:
             return load(*args, **kwargs)
         mapping = kwargs.get("overall_storage")
         caller = outer.f_back.f_globals.get("__name__", "") if outer.f_back else ""
-        may_stay_mapped = mapping is not None or caller == _TRAINER
+        collector = getattr(_mapping, "collector", None)
+        may_stay_mapped = mapping is not None or caller == _TRAINER or collector is not None
         if mapping is None:
             mapping = torch.UntypedStorage.from_file(path, False, os.path.getsize(path))
         targets = _mapping.targets = {}
@@ -90,6 +114,8 @@ def _loading_tensor_by_tensor(load: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             del _mapping.targets
         if _move_to_targets(loaded, targets, may_stay_mapped):
+            if collector is not None:
+                collector.storages += [storage for _, storage in targets.values()]
             return loaded
         del loaded
         return load(*args, **kwargs)

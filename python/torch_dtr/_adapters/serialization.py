@@ -39,18 +39,19 @@ def _from_copies(save: Callable[..., None]) -> Callable[..., None]:
         raise NotUnderstoodError("it has other parameters")
 
     def save_from_copies(*args: Any, **kwargs: Any) -> None:
-        call = signature.bind(*args, **kwargs)
+        call, views = signature.bind(*args, **kwargs), HostViews()
         call.arguments["pickle_module"] = _with_stand_ins(
-            call.arguments["pickle_module"], call.arguments["pickle_protocol"]
+            call.arguments["pickle_module"], call.arguments["pickle_protocol"], views
         )
-        save(*call.args, **call.kwargs)
+        try:
+            save(*call.args, **call.kwargs)
+        finally:
+            views.clear()  # The pickler's class holds them until the next garbage collection.
 
     return save_from_copies
 
 
-def _with_stand_ins(pickle_module: Any, protocol: int) -> Any:
-    views = HostViews()
-
+def _with_stand_ins(pickle_module: Any, protocol: int, views: HostViews) -> Any:
     class Pickler(pickle_module.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> Any:
             if type(value) is torch.Tensor and (stand_in := find_stand_in(value)) is not None:

@@ -18,7 +18,7 @@ from torch.nn.modules.module import (
 )
 from torch.optim import Optimizer
 
-from .._adapters import loading, modules, transformers
+from .._adapters import lightning, loading, modules, transformers
 from .._native import _C
 from .._patching import patch
 from . import owners
@@ -32,6 +32,7 @@ _recent_places: deque[tuple[weakref.ref[nn.Module], str]] = deque(maxlen=4)
 def install() -> None:
     owners.install()
     loading.install()
+    lightning.install()
     transformers.load_weight_by_weight()
     modules.on_model_call = _adopt_module
     register_module_parameter_registration_hook(functools.partial(_on_registration, is_weight))

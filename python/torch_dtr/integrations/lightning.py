@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .._adapters.lightning import note_offloading
 from ._training_budget import TrainingBudget
 
 # The same library is published under two names, and a Trainer takes only its own callbacks.
@@ -19,6 +20,7 @@ class BudgetCallback(TrainingBudget, Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self.offloads_model:
+            note_offloading(trainer.strategy)
             self.open(trainer.strategy.root_device, is_training=stage == "fit")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

@@ -71,8 +71,7 @@ Verdict Classifier::classify_tensors(const Call& call, const Circumstances& at) 
 }
 
 Verdict classify_operator(const OperatorInfo& info) {
-  if (info.has(Quirk::kKeepsArguments) || info.has(Quirk::kTakesArguments))
-    return Verdict::kSharesStorages;
+  if (info.outlasts_its_call()) return Verdict::kSharesStorages;
   if (info.has(Quirk::kNeverReplay)) return Verdict::kHiddenState;
   if (!info.trusted) return Verdict::kCustomOperator;
   return info.has_plain_arguments ? Verdict::kRecorded : Verdict::kOpaqueArgument;

@@ -59,14 +59,9 @@ void TrackedStorages::keep_all(const std::vector<engine::Value*>& values, Verdic
     if (const auto& storage = Slot::of(*value).weak_storage()) storages.push_back(*storage);
   }
   for (const auto& weak : storages) {
-    auto storage = weak.lock();
-    if (!storage) continue;
-    // An unknown holder would forbid moving or evicting the storage, so ours counts as a tensor.
-    ++storage->tensors;
-    const auto let_go = c10::make_scope_exit([&] {
-      --storage->tensors;
-      if (storage->value == nullptr) checkpoint_tensor::drop_later(std::move(storage));
-    });
+    const checkpoint_tensor::CountedReference reference(weak);
+    CheckpointStorage* const storage = reference.get();
+    if (storage == nullptr) continue;
     const engine::Value* value = storage->value;
     if (value == nullptr || (value->needs_replay() && held_.suspended().blocks(*value->producer)))
       continue;

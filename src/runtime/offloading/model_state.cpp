@@ -4,13 +4,6 @@
 #include "runtime/scope/autograd_clock.h"
 
 namespace dtr::runtime {
-namespace {
-
-bool outlasts_its_call(const Call& call) {
-  return call.info.has(Quirk::kTakesArguments) || call.info.has(Quirk::kKeepsArguments);
-}
-
-}  // namespace
 
 void ModelState::begin_step() {
   joined_sizes_.clear();
@@ -50,7 +43,7 @@ bool ModelState::is_making_state() const {
 }
 
 bool ModelState::applies_to(const Call& call, Verdict verdict) const {
-  if (!engine_.link().is_open() || outlasts_its_call(call)) return false;
+  if (!engine_.link().is_open() || call.info.outlasts_its_call()) return false;
   if (verdict == Verdict::kGradient) return gradients_leave_ && !trained_sizes_.empty();
   return verdict == Verdict::kUpdate &&
          (is_making_state() || scopes_.settings().offloading.covers_models);
@@ -114,7 +107,7 @@ void ModelState::end_loans_of(const Call& call, const Circumstances& at) {
         storage->becomes_offloadable != CheckpointStorage::Offloadable::kAfterLoans) {
       continue;
     }
-    if (outlasts_its_call(call)) {
+    if (call.info.outlasts_its_call()) {
       // A collective over a gradient may go on through the next forward pass, which ends loans.
       storage->is_taken = storage->is_taken || storage->is_offloaded_gradient;
     } else if (argument.was_lent ||

@@ -1,7 +1,5 @@
 #include "runtime/offloading/offloadables.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -301,14 +299,8 @@ void Offloadables::convert(CheckpointStorage& storage) {
 
 void Offloadables::convert_living(const std::vector<WeakStorage>& storages) {
   for (const WeakStorage& weak : storages) {
-    auto storage = weak.lock();
-    if (!storage) continue;
-    ++storage->tensors;  // Or this reference would look like a stranger's.
-    const auto let_go = c10::make_scope_exit([&] {
-      --storage->tensors;
-      checkpoint_tensor::drop_later(std::move(storage));
-    });
-    convert(*storage);
+    const checkpoint_tensor::CountedReference reference(weak);
+    if (reference.get() != nullptr) convert(*reference.get());
   }
   locking::catch_up();
 }

@@ -54,12 +54,10 @@ void OffloadedResults::after_collective_ends(const Argument& result) {
 }
 
 void OffloadedResults::convert_awaiting_arguments(const Call& call) {
-  const bool hides_its_work =
-      call.info.has(Quirk::kTakesArguments) || call.info.has(Quirk::kKeepsArguments);
   for (const Argument& argument : call.tensors) {
     if (!awaits_reader(argument) || !argument.is_on(device_.id())) continue;
     CheckpointStorage& storage = *CheckpointStorage::from(argument.storage());
-    if (hides_its_work || device_.is_capturing()) {
+    if (call.info.outlasts_its_call() || device_.is_capturing()) {
       storage.becomes_offloadable = Offloadable::kNever;
     } else if (call.info.trusted) {
       offloadables_.convert(storage);
