@@ -18,7 +18,7 @@ from models.workload import digest
 _MODEL, _BATCH = "distilbert/distilgpt2", (2, 1024)
 _CHUNK = 128  # Tokens of each sample, in the chunked loss.
 _TEMPERATURE, _BETA = 2.0, 0.1
-_CHUNKED = "checkpoint and a chunked loss"
+_CHUNKED, _INEXACT = "checkpoint and a chunked loss", "dtr, exact=False"
 
 # From the logits, the frozen model's logits and the labels, to a sum for each sample.
 Score = Callable[[torch.Tensor, Callable[[], torch.Tensor], torch.Tensor], torch.Tensor]
@@ -105,7 +105,7 @@ class _FineTuning(Subject):
 
 
 def losses(options: Namespace) -> Report:
-    """SFT, DPO and distillation of distilgpt2, in half of what checkpointing takes."""
+    """SFT, DPO and distillation of distilgpt2, against checkpointing and a chunked loss."""
     report = Report()
     for name in options.losses or _SCORES:
         _compare(_FineTuning(name), options.repeats, report)
@@ -119,16 +119,21 @@ def _compare(subject: _FineTuning, rounds: int, report: Report) -> None:
         _CHUNKED: partial(subject.checkpointed, is_chunked=True),
     }
     growth = {name: subject.peak_bytes(method) - resting for name, method in methods.items()}
-    methods["dtr"] = budgeted(resting + growth["checkpoint"] // 2)
-    subject.warm_up(methods["dtr"])
+    limits = {"dtr": growth["checkpoint"] // 2, _INEXACT: growth[_CHUNKED]}
+    for name, limit in limits.items():
+        methods[name] = budgeted(resting + limit, exact=name != _INEXACT)
+        subject.warm_up(methods[name])
     samples = subject.interleave(methods, rounds, warm=True)
-    if failure := samples["dtr"].failure:
-        report.check(f"{subject.name}: half of checkpoint's growth", failure, "fits", met=False)
-        return
-    growth["dtr"] = max(stats.peak_bytes for stats in samples["dtr"].stats) - resting
+    for name in limits:
+        if failure := samples[name].failure:
+            report.check(f"{subject.name}: {name}", failure, "fits", met=False)
+            return
+        growth[name] = max(stats.peak_bytes for stats in samples[name].stats) - resting
     for name, measured in samples.items():
         times = measured.relative_to(samples["checkpoint"])
         report.add(loss=subject.name, method=name, growth_bytes=growth[name], **times)
-    report.at_most(f"{subject.name}: time over checkpoint's", report.rows[-1]["time_ratio"], 1.1)
+    for name, peer, most in (("dtr", "checkpoint", 1.1), (_INEXACT, _CHUNKED, 1)):
+        ratio = samples[name].relative_to(samples[peer])["time_ratio"]
+        report.at_most(f"{subject.name}: time of {name} over that of {peer}", ratio, most)
     same = subject.fingerprint(methods["dtr"]) == want
     report.check(f"{subject.name}: bits", "identical" if same else "different", "identical", same)

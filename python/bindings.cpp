@@ -67,7 +67,7 @@ auto fields(dtr::Stats& s) {
   return std::tie(s.limit_bytes, s.peak_bytes, s.evictions, s.recomputed_ops, s.overshoots,
                   s.retries, s.compute_seconds, s.recompute_seconds, s.search_seconds,
                   s.reserved_peak_bytes, s.cache_flushes, s.planned_steps, s.offloaded_bytes,
-                  s.transfer_wait_seconds, s.tiled_ops);
+                  s.transfer_wait_seconds, s.tiled_ops, s.split_ops);
 }
 
 py::tuple pickle_stats(dtr::Stats stats) {
@@ -109,6 +109,7 @@ void bind_budgets(py::module_& module) {
       .def_readonly("offloaded_bytes", &Stats::offloaded_bytes)
       .def_readonly("transfer_wait_seconds", &Stats::transfer_wait_seconds)
       .def_readonly("tiled_ops", &Stats::tiled_ops)
+      .def_readonly("split_ops", &Stats::split_ops)
       .def(py::pickle(&pickle_stats, &unpickle_stats))
       .def("__repr__", [](const Stats& stats) { return c10::str(stats); });
 
@@ -126,6 +127,7 @@ void bind_budgets(py::module_& module) {
       .def_readwrite("offload", &Options::offload)
       .def_readwrite("offload_model", &Options::offload_model)
       .def_readwrite("tiles", &Options::tiles)
+      .def_readwrite("exact", &Options::exact)
       .def("set_offload_limit",
            [](Options& options, Text limit) { options.offload_limit = to_limit(limit); });
 

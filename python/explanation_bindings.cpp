@@ -68,7 +68,8 @@ void bind_explanations(py::module_& module) {
            [](const Explanation& self) {
              py::list rows;
              for (const auto& r : self.recomputed) {
-               rows.append(py::make_tuple(r.module, r.operators, r.seconds, r.tiled_operators));
+               rows.append(py::make_tuple(r.module, r.operators, r.seconds, r.tiled_operators,
+                                          r.split_operators));
              }
              return rows;
            })

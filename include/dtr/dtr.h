@@ -66,6 +66,8 @@ struct Options {
   // false; true is as if offload() had been called on each leaf that needs a gradient, from the
   // step after an operator has first read it. It needs `offload`.
   std::optional<bool> offload_model;
+  // true; false lets products and sums across rows run by tiles too, which may round otherwise.
+  std::optional<bool> exact;
 };
 
 // Holds the device's live tensor bytes under a limit, for the operators of the thread that made it

@@ -25,6 +25,7 @@ struct Explanation {
     std::int64_t operators = 0;
     double seconds = 0;
     std::int64_t tiled_operators = 0;  // That ran by rows, in first runs too.
+    std::int64_t split_operators = 0;  // Calls that exact=False has split.
   };
 
   std::string device;

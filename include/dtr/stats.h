@@ -30,6 +30,8 @@ struct Stats {
   // That the step waited for transfers. For the host's memory it is worked out from the bandwidth.
   double transfer_wait_seconds = 0;
   std::int64_t tiled_ops = 0;  // Operators that ran a few rows at a time.
+  // Calls that exact=False has split. While it is 0, the bits are those of plain PyTorch.
+  std::int64_t split_ops = 0;
 };
 
 // Prints a short table.

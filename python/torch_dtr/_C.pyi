@@ -16,7 +16,7 @@ class Explanation:
     requested_bytes: int
     suggested_limit_bytes: int | None
     def holdings(self) -> list[tuple[str, str, str, str, int]]: ...
-    def recomputed(self) -> list[tuple[str, int, float, int]]: ...
+    def recomputed(self) -> list[tuple[str, int, float, int, int]]: ...
 
 class Stats:
     limit_bytes: int | None
@@ -34,6 +34,7 @@ class Stats:
     offloaded_bytes: int
     transfer_wait_seconds: float
     tiled_ops: int
+    split_ops: int
 
 class Options:
     device: torch.device | None
@@ -48,6 +49,7 @@ class Options:
     offload: str | None
     offload_model: bool | None
     tiles: bool | None
+    exact: bool | None
     def set_offload_limit(self, limit: str | None) -> None: ...
 
 class Budget:

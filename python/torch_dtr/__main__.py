@@ -51,6 +51,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--no-tiles", action="store_true", help="run every operator whole")
     parser.add_argument(
+        "--inexact",
+        action="store_true",
+        help="let products and sums run by tiles too, which may round otherwise",
+    )
+    parser.add_argument(
         "--allow-replay",
         action="append",
         default=[],
@@ -126,6 +131,7 @@ def main() -> None:
             offload_limit=options.offload_limit,
             offload_model=options.offload_model,
             tiles=not options.no_tiles,
+            exact=not options.inexact,
         )
         run = scope.__enter__()
     except (ValueError, OSError) as error:

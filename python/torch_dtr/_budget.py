@@ -103,6 +103,9 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
             larger than its device. It needs `offload`.
         tiles: Default: True, which runs an operator a few rows at a time where it would not fit
             whole. False runs every operator whole.
+        exact: Default: True. False lets matrix products and sums across rows run by tiles too,
+            where a step has no room, so that the logits are never whole. They may then round
+            otherwise than in plain PyTorch. A run still repeats its own bits.
     """
 
     def __init__(
@@ -122,6 +125,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
         offload_limit: Limit = "auto",
         tiles: bool | None = None,
         offload_model: bool | None = None,
+        exact: bool | None = None,
     ) -> None:
         self._limit = limit
         self._options: dict[str, Any] = {
@@ -138,6 +142,7 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
             "offload_limit": offload_limit,
             "tiles": tiles,
             "offload_model": offload_model,
+            "exact": exact,
         }
         self._arguments()  # Mistakes show where they are made.
         self._open = OpenBlocks[tuple[_C.Budget, contextlib.ExitStack]]()

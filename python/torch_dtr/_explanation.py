@@ -34,8 +34,9 @@ class Explanation:
                     "operators": operators,
                     "seconds": seconds,
                     "tiled_operators": tiled,
+                    "split_operators": split,
                 }
-                for label, operators, seconds, tiled in native.recomputed()
+                for label, operators, seconds, tiled, split in native.recomputed()
             ],
         }
 

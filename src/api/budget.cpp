@@ -87,6 +87,7 @@ Settings apply(const Options& options, Settings settings) {
   settings.replay_nondeterministic =
       options.replay_nondeterministic.value_or(settings.replay_nondeterministic);
   settings.tiles = options.tiles.value_or(settings.tiles);
+  settings.exact = options.exact.value_or(settings.exact);
   if (!(settings.max_slowdown >= 1)) {
     throw std::invalid_argument("max_slowdown must be at least 1; infinity switches the check off");
   }

@@ -83,8 +83,10 @@ void note_gather(const std::vector<at::Tensor>& weights, const std::vector<at::T
 
 void suspend(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards) {
   const Lock lock;
-  for (Runtime* runtime : Runtime::all(lock))
+  for (Runtime* runtime : Runtime::all(lock)) {
+    runtime->gradients().keep_waiting();  // They read the weights.
     runtime->suspension().suspend(storages_of(weights), storages_of(shards));
+  }
 }
 
 void resume(const std::vector<at::Tensor>& weights, const std::vector<at::Tensor>& shards,

@@ -40,6 +40,7 @@ class Kernels {
   // output is filled. Stolen and donated buffers are gone in every case.
   //
   // If `tiles` is null, the inputs are resident. If not, its sources are, and no output steals.
+  // The values of its riders are then filled as outputs are.
   virtual bool replay(const Operator& op, std::span<const ReplayOutput> outputs,
                       const TiledRun* tiles) = 0;
   // Whether a replay that a policy wants ahead of need can run now, with those that it needs.

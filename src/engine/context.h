@@ -15,6 +15,7 @@ struct Counters {
   Nanos search_time = 0;  // Wall-clock time spent choosing victims and planning.
   std::int64_t fetches = 0;
   std::int64_t tiled_ops = 0;  // First runs and replays.
+  std::int64_t split_ops = 0;  // First runs.
   Bytes offloaded_bytes = 0;
   Nanos transfer_wait = 0;  // As the link models it.
   // The part of that which was for values that only replays read before they left again. It is a

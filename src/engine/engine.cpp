@@ -124,6 +124,7 @@ void Engine::begin_overwrite(Value& value) {
 void Engine::end_call(Values inputs, Values externals, const CallInfo& info,
                       std::span<NewValue> results, std::unique_ptr<Payload> payload) {
   context_.counters.base_cost += info.cost;
+  context_.counters.split_ops += info.rows.is_split() ? 1 : 0;
   const bool traced = is_traced();
   event_.inputs.clear();
   event_.written.clear();
@@ -171,6 +172,7 @@ void Engine::add_results(Operator& op, std::span<NewValue> results) {
     residency_.add(value);
     if (!result.born_evicted) continue;
     op.has_run = false;
+    if (op.rows.waits) tiling_.note_waiting(value);
     ++context_.counters.evictions;
   }
 }
@@ -225,6 +227,12 @@ void Engine::keep(Value& value) {
   emit(Event::Kind::kKeep, value.id);
 }
 
+void Engine::keep_dead(Value& value) {
+  DTR_REQUIRE(!value.is_live() && value.locks > 0 && value.is_resident() && !value.is_external());
+  transfers_.end_store(value);
+  residency_.make_external(value);
+}
+
 void Engine::hand_over(Value& value) {
   restore(value);
   DTR_REQUIRE(value.is_live() && value.producer != nullptr);
@@ -275,7 +283,8 @@ void Engine::note_backward() {
 }
 
 void Engine::note_step() {
-  tiling_.set_has_tiled(false);
+  tiling_.begin_step();
+  splitter_.begin_step();
   constants_.begin_step();
   emit(Event::Kind::kStep);
 }

@@ -10,6 +10,7 @@
 
 #include "engine/prefetcher.h"
 #include "engine/replays.h"
+#include "engine/splitter.h"
 
 namespace dtr::engine {
 
@@ -87,6 +88,9 @@ class Engine {
   // buffer for as long as the value exists. It stays live until it is released.
   // REQUIRES for this and the next: it is live, and resident already if others use the engine.
   void keep(Value& value);
+  // The same for a value that only history reads. A trace shows that as a rise in untracked memory.
+  // REQUIRES: it is dead, locked and resident.
+  void keep_dead(Value& value);
   // Makes the value resident, gives its buffer to the driver to change, and releases it. The old
   // contents stay recomputable. REQUIRES: value.producer.
   void hand_over(Value& value);
@@ -118,6 +122,7 @@ class Engine {
   Transfers& transfers() { return transfers_; }
   Evictor& evictor() { return evictor_; }
   Prefetcher& prefetcher() { return prefetcher_; }
+  Splitter& splitter() { return splitter_; }
   const Tiling& tiling() const { return tiling_; }
   Tiling& tiling() { return tiling_; }
 
@@ -148,6 +153,7 @@ class Engine {
   Evictor evictor_{context_, constants_, residency_, transfers_, agendas_};
   Prefetcher prefetcher_{context_, graph_, constants_, residency_, transfers_, evictor_};
   Tiling tiling_{context_, graph_, residency_, transfers_, evictor_};
+  Splitter splitter_;
   Replays replays_{context_, graph_, constants_, residency_, transfers_, tiling_, agendas_};
 
   Observer* observer_ = nullptr;

@@ -76,11 +76,14 @@ Value& Evictor::weigh_offloading(Value& victim) {
     }
   }
   // No computation overlaps this store, and the estimated cost of replaying the victim's ancestors
-  // is often far too high. So offloading must win clearly.
+  // is often far too high. So offloading must win clearly. But where the room holds only a few such
+  // values, those ancestors will be gone too, and the estimate is no longer too high.
   constexpr double kMarginOverOperator = 2;
   constexpr double kMarginOverGuess = 16;
+  const double fitting = static_cast<double>(residency_.room()) / static_cast<double>(victim.bytes);
+  const double margin = std::clamp(fitting / kMarginOverGuess, 1.0, kMarginOverGuess);
   if (kMarginOverOperator * offloading < static_cast<double>(victim.producer->cost) ||
-      kMarginOverGuess * offloading < dropping) {
+      margin * offloading < dropping) {
     transfers_.store(victim);
   }
   return victim;

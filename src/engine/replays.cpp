@@ -136,23 +136,51 @@ void Replays::unschedule_next(Agenda& agenda) {
 bool Replays::replay(Operator& op, TiledRun* tiles) {
   if (tiles != nullptr && !tiling_.begin_replay(op, *tiles)) tiles = nullptr;
   const std::vector<ReplayOutput> outputs = lock_outputs(op, /*may_steal=*/tiles == nullptr);
+  const auto riders = tiles != nullptr ? lock_riders(*tiles) : std::span<TiledRun::Streamed>();
   bool has_filled = false;
   try {
     has_filled = context_.kernels->replay(op, outputs, tiles);
   } catch (...) {
     unlock_outputs(op, outputs);
+    unlock_riders(riders, /*has_filled=*/false);
     throw;
   }
   if (tiles != nullptr) count_streamed(*tiles);
   count(op, /*is_tiled=*/tiles != nullptr);
   for (const ReplayOutput& output : outputs) {
-    // Another thread may have been quicker, and have stored the value since.
-    if (!has_filled || output.value == nullptr || !output.value->needs_replay()) continue;
-    output.value->last_use = context_.now();
-    residency_.set_place(*output.value, Value::Place::kResident);
+    if (has_filled && output.value != nullptr) note_filled(*output.value);
   }
   unlock_outputs(op, outputs);
+  unlock_riders(riders, has_filled);
   return has_filled;
+}
+
+void Replays::note_filled(Value& value) {
+  // Another thread may have been quicker, and have stored the value since.
+  if (!value.needs_replay()) return;
+  value.last_use = context_.now();
+  residency_.set_place(value, Value::Place::kResident);
+}
+
+std::span<TiledRun::Streamed> Replays::lock_riders(TiledRun& run) {
+  for (TiledRun::Streamed& rider : run.riders) {
+    Value* const value = rider.producer->outputs[0].value;
+    rider.value = is_missed(value) ? value : nullptr;
+    if (rider.value != nullptr) residency_.lock(*value);
+  }
+  return run.riders;
+}
+
+void Replays::unlock_riders(std::span<const TiledRun::Streamed> riders, bool has_filled) {
+  for (const TiledRun::Streamed& rider : riders) {
+    if (rider.value == nullptr) continue;
+    if (has_filled) {
+      ++context_.counters.tiled_ops;
+      count(*rider.producer, /*is_tiled=*/true);
+      note_filled(*rider.value);
+    }
+    residency_.unlock(*rider.value);
+  }
 }
 
 // The program may release an output while the kernel runs, so the missed ones are locked.
@@ -196,7 +224,7 @@ bool Replays::is_missed(const Value* value) const {
 }
 
 void Replays::count_streamed(const TiledRun& run) {
-  tiling_.set_has_tiled(true);
+  tiling_.note_tiled();
   context_.counters.tiled_ops += std::ssize(run.streamed) + 1;
   for (const TiledRun::Streamed& streamed : run.streamed)
     count(*streamed.producer, /*is_tiled=*/true);
@@ -212,7 +240,7 @@ void Replays::count(Operator& op, bool is_tiled) {
     input.value->last_use = context_.now();
     constants_.note_use(*input.value);
   }
-  if (is_tiled) counters.recompute_cost += tiling_overhead(op.cost);
+  if (is_tiled) counters.recompute_cost += tiling_overhead(op.cost, op.rows);
 }
 
 }  // namespace dtr::engine

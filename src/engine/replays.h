@@ -49,6 +49,9 @@ class Replays {
   bool replay(Operator& op, TiledRun* tiles);
   std::vector<ReplayOutput> lock_outputs(const Operator& op, bool may_steal);
   void unlock_outputs(const Operator& op, std::span<const ReplayOutput> outputs);
+  std::span<TiledRun::Streamed> lock_riders(TiledRun& run);
+  void unlock_riders(std::span<const TiledRun::Streamed> riders, bool has_filled);
+  void note_filled(Value& value);
   void give_up_buffer(Value& value);
   bool is_missed(const Value* value) const;
   void count(Operator& op, bool is_tiled);

@@ -60,9 +60,10 @@ void Residency::discard_copy(Value& value) {
 
 void Residency::make_external(Value& value) {
   discard_copy(value);
-  anchor(value);  // So that it stops being evictable while it still has its bytes.
+  // So that it stops being evictable while it still has its bytes. A dead one is locked.
+  if (value.is_live()) anchor(value);
   if (value.is_offloadable()) offloadable_bytes_ -= value.bytes;
-  if (value.producer != nullptr) recomputable_bytes_ -= value.bytes;
+  if (value.producer != nullptr && value.is_live()) recomputable_bytes_ -= value.bytes;
   resident_bytes_ -= std::exchange(value.bytes, 0);
   value.become_external();
   graph_.detach_from_producer(value);

@@ -42,7 +42,7 @@ class Residency {
   void free(Value& value);
   // REQUIRES: it is not being stored.
   void discard_copy(Value& value);
-  // REQUIRES: it is live and resident, and is not being stored.
+  // REQUIRES: it is live or locked, is resident, and is not being stored.
   void make_external(Value& value);
 
   // A locked value stays resident, once it is.
@@ -88,10 +88,11 @@ class Residency {
   Bytes storage_room() const {
     return context_.link.is_open() ? context_.link.capacity - stored_bytes_ : -1;
   }
-  // What the limit leaves for the engine's values.
-  Bytes room() const {
-    return context_.limit - std::max<Bytes>(context_.memory->bytes_in_use() - resident_bytes_, 0);
+  Bytes untracked_bytes() const {
+    return std::max<Bytes>(context_.memory->bytes_in_use() - resident_bytes_, 0);
   }
+  // What the limit leaves for the engine's values.
+  Bytes room() const { return context_.limit - untracked_bytes(); }
 
  private:
   void on_residency_changed(Value& value);

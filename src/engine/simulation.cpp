@@ -51,6 +51,7 @@ class Simulation final : Memory, Kernels, Carrier {
     result_.evictions = engine_.counters().evictions;
     result_.recomputed_ops = engine_.counters().recomputed_ops;
     result_.tiled_ops = engine_.counters().tiled_ops;
+    result_.split_ops = engine_.counters().split_ops;
     result_.planned_steps = engine_.counters().planned_steps;
     result_.offloaded_bytes = engine_.counters().offloaded_bytes;
     result_.transfer_wait = engine_.counters().transfer_wait;
@@ -63,8 +64,7 @@ class Simulation final : Memory, Kernels, Carrier {
   bool replay(const Operator& op, std::span<const ReplayOutput> outputs,
               const TiledRun* tiles) override {
     running_ = op.name;
-    note_replay(op,
-                tiles != nullptr ? run_tiles(*tiles, op.outputs[0].bytes) : run_whole(op, outputs));
+    note_replay(op, tiles != nullptr ? replay_tiles(op, *tiles) : run_whole(op, outputs));
     for (std::size_t i = 0; i < outputs.size(); ++i) {
       if (outputs[i].steals) report(*op.inputs[op.outputs[i].overwrites].value, -1);
       if (outputs[i].value != nullptr) report(*outputs[i].value, 1);
@@ -86,10 +86,18 @@ class Simulation final : Memory, Kernels, Carrier {
     return run_kernel(call, copies, fresh);
   }
 
+  Bytes replay_tiles(const Operator& op, const TiledRun& run) {
+    const Bytes peak = run_tiles(run, op.rows.narrow_bytes > 0 ? 0 : op.outputs[0].bytes);
+    for (const TiledRun::Streamed& rider : run.riders) {
+      if (rider.value != nullptr) report(*rider.value, 1);
+    }
+    return peak;
+  }
+
   // Returns the most memory in use. A donor's bytes are in use again as the result's.
   Bytes run_tiles(const TiledRun& run, Bytes result_bytes) {
     if (run.donor != nullptr) report(*run.donor, -1);
-    const Bytes peak = allocate(result_bytes + run.scratch_bytes);
+    const Bytes peak = allocate(result_bytes + run.narrow_bytes + run.scratch_bytes);
     for (const TiledRun::Streamed& streamed : run.streamed) note_replay(*streamed.producer, peak);
     return peak;
   }
@@ -189,7 +197,8 @@ class Simulation final : Memory, Kernels, Carrier {
     for (const ValueId id : event.written) {
       if (live(id).is_offloadable()) engine_.begin_overwrite(live(id));
     }
-    const Bytes new_bytes = by_rows.overwrites < 0 ? std::max(fresh, by_rows.rows.result_bytes) : 0;
+    const bool has_new_rows = by_rows.overwrites < 0 && by_rows.rows.narrow_bytes == 0;
+    const Bytes new_bytes = has_new_rows ? std::max(fresh, by_rows.rows.result_bytes) : 0;
     const Bytes peak = by_rows.way == Way::kWhole         ? run_kernel(event.call, 0, fresh)
                        : by_rows.way == Way::kBornEvicted ? bytes_in_use()
                                                           : run_tiles(by_rows.run, new_bytes);
@@ -219,7 +228,7 @@ class Simulation final : Memory, Kernels, Carrier {
                                          event.inputs.begin());
     }
     call.rows.may_be_born_evicted =
-        call.rows.may_be_born_evicted && event.results.size() == 1 && event.written.empty();
+        call.rows.may_be_born_evicted && !event.results.empty() && event.written.empty();
     engine_.begin_call(inputs_, event.call.name, &call);
     engine_.begin_tiles(inputs_, event.call.name, call);
   }

@@ -45,6 +45,7 @@ struct SimulationResult {
   std::int64_t evictions = 0;
   std::int64_t recomputed_ops = 0;
   std::int64_t tiled_ops = 0;
+  std::int64_t split_ops = 0;
   std::int64_t planned_steps = 0;
   Bytes offloaded_bytes = 0;
   Nanos transfer_wait = 0;

@@ -10,6 +10,15 @@
 // A value that is made in tiles for a reader is streamed, and stays evicted. The resident values
 // that such a chain begins with are its sources. One of them can be the donor of the result's
 // buffer, which evicts it.
+//
+// Note [Riders]
+// A split product's gradient has two or three readers, and each would make every tile again:
+//
+//     g.T @ h    # Waits: it is born evicted, though its result is narrow.
+//     g @ w      # So does this.
+//     ...        # Whichever is needed first is replayed, and the other rides along on its tiles.
+//
+// The driver keeps all such results before any call that has to run, so none waits for long.
 #pragma once
 
 #include <vector>
@@ -22,19 +31,28 @@ enum class Way : std::uint8_t { kWhole, kByTiles, kOverAnInput, kBornEvicted };
 
 // The most operators that one run streams. Whatever lies before them is made whole.
 inline constexpr std::size_t kLongestChain = 16;
+// In a step that splits calls, a chain may hold both passes of an MLP with adapters.
+inline constexpr std::size_t kLongestSplitChain = 48;
 
 // What tiles add to operators of this cost, as each is copied and takes a launch.
-inline Nanos tiling_overhead(Nanos cost) { return cost / 4; }
+// Beside a split call's arithmetic that is little.
+inline Nanos tiling_overhead(Nanos cost, const RowInfo& rows) {
+  return cost / (rows.is_split() ? 16 : 4);
+}
 
 struct TiledRun {
   struct Streamed {
     Value* value;
     Operator* producer;
+    std::size_t output = 0;  // Which of its producer's it is.
   };
 
   std::vector<Streamed> streamed;  // In the order of their first runs.
   std::vector<Value*> sources;     // None twice.
+  // A value is null until the replay begins, and stays so if nobody needs it then.
+  std::vector<Streamed> riders;
   Bytes scratch_bytes = 0;
+  Bytes narrow_bytes = 0;  // Of the call and its riders, as in RowInfo.
   Value* donor = nullptr;  // It counts as evicted already, and the backend takes its buffer.
 };
 

@@ -10,33 +10,24 @@ namespace {
 // this, as a loss holds three at once. Otherwise evicting other values does as well, with no
 // copying of tiles.
 constexpr Bytes kPartsToTile = 4;
-// Such a call then streams smaller ones too, such as those of a narrower type.
-constexpr Bytes kPartsToStream = 16;
-// For a tensor of many times the usual size, a smaller part is enough. Making way for it would
-// evict as many results, and it is too rare for its tiles to cost much.
-constexpr Bytes kOutsize = 16;
-constexpr Bytes kFinerPartsIfOutsize = 4;
-
-bool is_made_by_rows(const Value& value) {
-  if (value.producer == nullptr) return false;
-  const Operator& op = *value.producer;
-  return op.rows && op.outputs[0].value == &value && op.rows.result_bytes == value.bytes;
-}
-
-bool can_be_streamed(const Value& value) { return value.needs_replay() && is_made_by_rows(value); }
+// In a step that splits calls, that holds for all that is as wide as their results.
+constexpr Bytes kPartsToTileIfSplit = 8;
 
 // With a workspace, such as the copy that logsumexp makes, tiles take less even by themselves.
 bool saves_workspace(const RowInfo& rows) {
-  return rows.whole_bytes > rows.result_bytes + 2 * rows.scratch_bytes;
+  return rows.whole_bytes > rows.result_bytes + rows.narrow_bytes + 2 * rows.scratch_bytes;
 }
-
-// The scratch is an estimate, so a choice that cannot be undone leaves room for twice as much.
-Bytes ample_scratch(const TiledRun& run) { return 2 * run.scratch_bytes; }
 
 Bytes extent_of(std::span<Value* const> inputs, const RowInfo& rows) {
   Bytes extent = std::max(rows.result_bytes, rows.whole_bytes / 2);
   for (const Value* input : inputs) extent = std::max(extent, input->bytes);
   return extent;
+}
+
+Readers readers_of(std::span<Value* const> inputs, const RowInfo& rows) {
+  Readers readers;
+  readers.add(inputs, rows);
+  return readers;
 }
 
 Bytes missing_bytes(std::span<Value* const> inputs) {
@@ -47,35 +38,30 @@ Bytes missing_bytes(std::span<Value* const> inputs) {
 
 }  // namespace
 
-// Whether the bytes would fit once all that can go has been evicted.
-bool Tiling::could_fit(Bytes bytes) const {
-  return context_.fits(bytes - residency_.evictable_bytes());
+void Tiling::begin_step() {
+  has_tiled_ = false;
+  chains_.has_split = false;
 }
 
-bool Tiling::takes_part_of_the_room(Bytes bytes, Bytes parts) const {
-  const Bytes usual = residency_.recomputable_bytes() /
-                      std::max<Bytes>(static_cast<Bytes>(graph_.operator_count()), 1);
-  if (bytes / kOutsize > usual) parts *= kFinerPartsIfOutsize;
-  return bytes > residency_.room() / parts;
-}
-
-bool Tiling::is_worth_streaming(const Value& value) const {
-  return can_be_streamed(value) && (value.born_evicted || tiles_everything ||
-                                    takes_part_of_the_room(value.bytes, kPartsToStream));
+bool Tiling::may_tile(Bytes bytes) const {
+  return has_tiled_in_this_step() || chains_.takes_part_of_the_room(bytes, kPartsToTileIfSplit);
 }
 
 // To run whole, a call needs room for its evicted inputs too, and for what they are made from.
 bool Tiling::is_too_large(Values inputs, const RowInfo& rows) const {
-  if (!takes_part_of_the_room(extent_of(inputs, rows), kPartsToTile)) return false;
-  const TiledRun chain = find_chain(inputs, rows, nullptr);
+  const Bytes parts = chains_.has_split || rows.is_split() ? kPartsToTileIfSplit : kPartsToTile;
+  if (!chains_.takes_part_of_the_room(extent_of(inputs, rows), parts)) return false;
+  const TiledRun chain = chains_.find(readers_of(inputs, rows));
   Bytes bytes = rows.whole_bytes + missing_bytes(chain.sources);
   for (const TiledRun::Streamed& streamed : chain.streamed) bytes += streamed.value->bytes;
-  return !context_.fits(chain.streamed.empty() ? bytes : bytes + ample_scratch(chain));
+  const bool needs_tiles = !chain.streamed.empty() || rows.is_split();
+  return !context_.fits(needs_tiles ? bytes + ample_scratch(chain) : bytes);
 }
 
 Way Tiling::choose_way(Values inputs, std::string_view name, const CallByRows& call) const {
   const bool may_stay_unborn = call.rows.may_be_born_evicted &&
                                (call.overwrites < 0 || inputs[call.overwrites]->needs_replay());
+  if (call.rows.waits && may_stay_unborn) return Way::kBornEvicted;
   if (const auto planned = context_.policy->planned_way(name)) {
     if (*planned == Way::kBornEvicted && may_stay_unborn) return Way::kBornEvicted;
     if (*planned != Way::kWhole) return Way::kByTiles;
@@ -83,86 +69,93 @@ Way Tiling::choose_way(Values inputs, std::string_view name, const CallByRows& c
     // Its inputs are not locked yet, but cannot make way for it.
     Bytes own = 0;
     for (const Value* input : inputs) own += residency_.can_evict(*input) ? input->bytes : 0;
-    if (context_.fits(needed) || could_fit(needed + own)) return Way::kWhole;
+    if (context_.fits(needed) || chains_.could_fit(needed + own)) return Way::kWhole;
   }
-  if (!tiles_everything && !is_too_large(inputs, call.rows)) return Way::kWhole;
+  if (!tiles_everything() && !is_too_large(inputs, call.rows)) return Way::kWhole;
   return may_stay_unborn ? Way::kBornEvicted : Way::kByTiles;
 }
 
 Way Tiling::plan_call(Values inputs, std::string_view name, CallByRows& call) {
-  const Way way = choose_way(inputs, name, call);
+  Way way = choose_way(inputs, name, call);
+  if (call.rows.is_split()) {
+    chains_.has_split = true;
+    if (way == Way::kWhole) way = Way::kByTiles;
+  }
+  if (way == Way::kWhole) return way;
+  Readers readers = readers_of(inputs, call.rows);
   if (way == Way::kByTiles) {
-    const Value* written = call.overwrites < 0 ? nullptr : inputs[call.overwrites];
-    call.run = find_chain_that_fits(inputs, call.rows, written);
-  } else if (way == Way::kBornEvicted) {
+    if (call.overwrites >= 0) {
+      readers.whole.push_back(inputs[call.overwrites]);
+      readers.result_bytes = 0;
+    }
+    call.run = chains_.find_one_that_fits(std::move(readers));
+  } else {
     // Even such a result takes a tile, to find its type and its errors.
-    find_chain_that_fits(inputs, {.scratch_bytes = call.rows.scratch_bytes}, nullptr);
+    readers.result_bytes = readers.narrow_bytes = 0;
+    chains_.find_one_that_fits(std::move(readers));
     has_tiled_ = true;
   }
   return way;
 }
 
-// `whole` is an input that must not be streamed, or null.
-TiledRun Tiling::find_chain(Values inputs, const RowInfo& rows, const Value* whole) const {
-  TiledRun run{.scratch_bytes = rows.scratch_bytes};
-  const auto visit = [&](Value* value) {
-    if (std::ranges::count(run.sources, value) > 0 ||
-        std::ranges::count(run.streamed, value, &TiledRun::Streamed::value) > 0) {
-      return;
-    }
-    if (value == whole || run.streamed.size() == kLongestChain || !is_worth_streaming(*value)) {
-      return run.sources.push_back(value);
-    }
-    run.streamed.push_back({value, value->producer});
-    run.scratch_bytes = std::max(run.scratch_bytes, value->producer->rows.scratch_bytes);
-  };
-  std::ranges::for_each(inputs, visit);
-  // NOLINTNEXTLINE(modernize-loop-convert): the list grows meanwhile.
-  for (std::size_t i = 0; i < run.streamed.size(); ++i) {
-    for (const Operator::Input& input : run.streamed[i].producer->inputs) visit(input.value);
+std::shared_ptr<TiledRun> Tiling::plan_replay(const Operator& op) {
+  if (op.rows.waits) {
+    if (auto run = plan_with_riders(op)) return run;
   }
-  std::ranges::sort(run.streamed, {}, [](const auto& streamed) { return streamed.value->id; });
+  Readers readers;
+  readers.add(op);
+  const bool reads_the_unborn = std::ranges::any_of(readers.inputs, [](const Value* input) {
+    return input->born_evicted && ChainFinder::can_be_streamed(*input);
+  });
+  if (!op.rows.is_split() && !reads_the_unborn && !tiles_everything() &&
+      !is_too_large(readers.inputs, op.rows)) {
+    return nullptr;
+  }
+  return std::make_shared<TiledRun>(chains_.find_one_that_fits(std::move(readers)));
+}
+
+// Takes along each waiting call for which there is room. Null if there is none.
+std::shared_ptr<TiledRun> Tiling::plan_with_riders(const Operator& op) {
+  std::erase_if(waiting_, [&](Value::Handle handle) {
+    const Value* value = graph_.find(handle);
+    return value == nullptr || !value->is_live() || !value->needs_replay();
+  });
+  Readers readers;
+  readers.add(op);
+  std::vector<TiledRun::Streamed> riders;
+  for (const Value::Handle handle : waiting_) {
+    Operator* const rider = graph_.find(handle)->producer;
+    if (rider == &op || rider->pending_replays > 0) continue;
+    Readers more = readers;
+    more.add(*rider);
+    if (!chains_.could_fit(more)) continue;
+    readers = std::move(more);
+    riders.push_back({nullptr, rider});
+  }
+  if (riders.empty()) return nullptr;
+  auto run = std::make_shared<TiledRun>(chains_.find(readers));
+  run->riders = std::move(riders);
   return run;
 }
 
-// Sources that were made whole while there was room may leave none for the run. They are evicted,
-// the latest first, to be streamed in turn.
-TiledRun Tiling::find_chain_that_fits(Values inputs, const RowInfo& rows, const Value* whole) {
-  for (;;) {
-    TiledRun run = find_chain(inputs, rows, whole);
-    Bytes fresh_bytes = whole == nullptr ? rows.result_bytes : 0;
-    Bytes source_bytes = 0;
-    Value* latest = nullptr;
-    for (Value* source : run.sources) {
-      if (source->bytes == fresh_bytes && source->producer != nullptr) fresh_bytes = 0;
-      if (!source->is_resident() || residency_.can_evict(*source)) source_bytes += source->bytes;
-      const bool could_be_streamed = source != whole && residency_.can_evict(*source) &&
-                                     !source->is_stored() && is_made_by_rows(*source) &&
-                                     takes_part_of_the_room(source->bytes, kPartsToStream);
-      if (could_be_streamed && (latest == nullptr || source->id > latest->id)) latest = source;
-    }
-    if (latest == nullptr || could_fit(source_bytes + fresh_bytes + ample_scratch(run))) return run;
-    evictor_.try_evict(*latest);
-  }
-}
-
-std::shared_ptr<TiledRun> Tiling::plan_replay(const Operator& op) {
-  std::vector<Value*> inputs;
-  for (const Operator::Input& input : op.inputs) inputs.push_back(input.value);
-  const bool reads_the_unborn = std::ranges::any_of(
-      inputs, [](const Value* input) { return input->born_evicted && can_be_streamed(*input); });
-  if (!reads_the_unborn && !tiles_everything && !is_too_large(inputs, op.rows)) return nullptr;
-  return std::make_shared<TiledRun>(find_chain_that_fits(inputs, op.rows, nullptr));
+std::vector<Value*> Tiling::find_sources_if_split(Value& value) const {
+  const TiledRun run = chains_.find({.inputs = {&value}});
+  const bool is_split = std::ranges::any_of(
+      run.streamed, [](const TiledRun::Streamed& one) { return one.producer->rows.is_split(); });
+  return is_split ? run.sources : std::vector<Value*>();
 }
 
 void Tiling::hold_chain(const TiledRun& run) {
   for (const TiledRun::Streamed& streamed : run.streamed) ++streamed.producer->pending_replays;
+  for (const TiledRun::Streamed& rider : run.riders) ++rider.producer->pending_replays;
 }
 
 void Tiling::release_chain(const TiledRun& run) {
-  for (const TiledRun::Streamed& streamed : run.streamed) {
-    --streamed.producer->pending_replays;
-    graph_.discard_if_unused(*streamed.producer);
+  for (const auto* list : {&run.streamed, &run.riders}) {
+    for (const TiledRun::Streamed& one : *list) {
+      --one.producer->pending_replays;
+      graph_.discard_if_unused(*one.producer);
+    }
   }
 }
 
@@ -198,15 +191,17 @@ bool Tiling::wait_for_donors(const TiledRun& run, Bytes result_bytes) {
 }
 
 bool Tiling::gains(const TiledRun& run, const RowInfo& rows) const {
-  return run.donor != nullptr || !run.streamed.empty() || saves_workspace(rows) || tiles_everything;
+  return rows.is_split() || run.donor != nullptr || !run.streamed.empty() ||
+         saves_workspace(rows) || tiles_everything();
 }
 
 bool Tiling::begin_call(Values inputs, std::string_view name, CallByRows& call) {
   const Bytes needed = call.rows.result_bytes + ample_scratch(call.run);
   const auto planned = context_.policy->planned_way(name);
   if (call.overwrites < 0 &&
-      (planned == Way::kOverAnInput || !context_.fits(needed) || tiles_everything)) {
-    const bool must = planned == Way::kOverAnInput || tiles_everything || !could_fit(needed);
+      (planned == Way::kOverAnInput || !context_.fits(needed) || tiles_everything())) {
+    const bool must =
+        planned == Way::kOverAnInput || tiles_everything() || !chains_.could_fit(needed);
     if (must || !planned) take_donor(call.run, call.rows.result_bytes, inputs, must);
   }
   if (call.run.donor != nullptr) call.way = Way::kOverAnInput;
@@ -217,10 +212,10 @@ bool Tiling::begin_replay(const Operator& op, TiledRun& run) {
   const Bytes bytes = op.outputs[0].bytes;
   const Bytes needed = bytes + ample_scratch(run);
   const bool is_in_place = op.outputs[0].overwrites >= 0;
-  if (is_in_place && run.streamed.empty()) return false;
+  if (is_in_place && run.streamed.empty() && !op.rows.is_split()) return false;
   run.donor = nullptr;
-  if (bytes == op.rows.result_bytes && (!context_.fits(needed) || tiles_everything)) {
-    take_donor(run, bytes, {}, tiles_everything || !could_fit(needed));
+  if (bytes == op.rows.result_bytes && (!context_.fits(needed) || tiles_everything())) {
+    take_donor(run, bytes, {}, tiles_everything() || !chains_.could_fit(needed));
   }
   return gains(run, op.rows);
 }

@@ -1,7 +1,7 @@
 // Decides which calls and replays run a few rows at a time, and from what. See Note [Tiles].
 #pragma once
 
-#include "engine/evictor.h"
+#include "engine/chain_finder.h"
 
 namespace dtr::engine {
 
@@ -12,7 +12,7 @@ class Tiling {
   Tiling(Context& context, Graph& graph, Residency& residency, Transfers& transfers,
          Evictor& evictor)
       : context_(context), graph_(graph), residency_(residency), transfers_(transfers),
-        evictor_(evictor) {}
+        chains_(context, graph, residency, evictor) {}
 
   // For a first run. Fills in call.run if the way is kByTiles. It evicts only values that have no
   // copy, so it never waits for a disk.
@@ -32,18 +32,24 @@ class Tiling {
   bool begin_call(Values inputs, std::string_view name, CallByRows& call);
   bool begin_replay(const Operator& op, TiledRun& run);
 
-  bool tiles_everything = false;  // For tests: whatever can be tiled is.
-  bool has_tiled_in_this_step() const { return has_tiled_ || tiles_everything; }
-  void set_has_tiled(bool has_tiled) { has_tiled_ = has_tiled; }
+  // For a result that has just been born evicted; see Note [Riders].
+  void note_waiting(const Value& value) { waiting_.push_back(value.handle()); }
+  // The sources from which an evicted value can be streamed, if that is by way of a split call.
+  std::vector<Value*> find_sources_if_split(Value& value) const;
+
+  // For tests: whatever can be tiled is.
+  void set_tiles_everything(bool on) { chains_.streams_everything = on; }
+  bool tiles_everything() const { return chains_.streams_everything; }
+  // Whether a tensor of this size is likely to be tiled, or to have been.
+  bool may_tile(Bytes bytes) const;
+  bool has_tiled_in_this_step() const { return has_tiled_ || tiles_everything(); }
+  void note_tiled() { has_tiled_ = true; }
+  void begin_step();
 
  private:
-  bool could_fit(Bytes bytes) const;
-  bool takes_part_of_the_room(Bytes bytes, Bytes parts) const;
-  bool is_worth_streaming(const Value& value) const;
   bool is_too_large(Values inputs, const RowInfo& rows) const;
   Way choose_way(Values inputs, std::string_view name, const CallByRows& call) const;
-  TiledRun find_chain(Values inputs, const RowInfo& rows, const Value* whole) const;
-  TiledRun find_chain_that_fits(Values inputs, const RowInfo& rows, const Value* whole);
+  std::shared_ptr<TiledRun> plan_with_riders(const Operator& op);
   void take_donor(TiledRun& run, Bytes bytes, Values also_locked, bool even_if_needed);
   bool gains(const TiledRun& run, const RowInfo& rows) const;
 
@@ -51,7 +57,8 @@ class Tiling {
   Graph& graph_;
   Residency& residency_;
   Transfers& transfers_;
-  Evictor& evictor_;
+  ChainFinder chains_;
+  std::vector<Value::Handle> waiting_;
   bool has_tiled_ = false;
 };
 

@@ -22,9 +22,27 @@ struct RowInfo {
   Bytes scratch_bytes = 0;  // For the tiles of a run that it takes part in.
   Bytes result_bytes = 0;   // Of its first result, if that has whole rows and is not plain already.
   Bytes whole_bytes = 0;    // What it allocates when it runs whole.
+  // What tiles allocate for a call that has no such result: a narrower one, and sums.
+  Bytes narrow_bytes = 0;
+  // For a split call, the rows in each of its blocks; see Note [Split calls]. Else 0.
+  std::int32_t block_rows = 0;
+  std::int16_t whole_input = -1;  // The one that each tile reads all of, such as a weight.
   bool may_be_born_evicted = false;
+  bool waits = false;  // See Note [Riders].
 
   explicit operator bool() const { return scratch_bytes > 0; }
+  bool is_split() const { return block_rows > 0; }
+};
+
+// For a call whose tiles may round otherwise than a whole run. All 0 for any other.
+struct SplitInfo {
+  Bytes wide_bytes = 0;        // Of the largest tensor that tiles could spare.
+  Bytes plain_bytes = 0;       // What plain PyTorch is about to allocate, at least.
+  Bytes row_bytes = 0;         // Of its widest row, in float32.
+  std::int64_t most_rows = 0;  // That a block needs to keep the device busy.
+  RowInfo rows;                // If it is split, but for what depends on the size of its blocks.
+
+  explicit operator bool() const { return wide_bytes > 0; }
 };
 
 // What is known of a call besides its inputs and results.
@@ -44,6 +62,7 @@ struct CallInfo {
   std::vector<int> constant_positions;
   std::string_view module;  // Lasts as `name` does.
   RowInfo rows;
+  SplitInfo split;  // For readers of a log too.
 };
 
 // As the name of a call that is about to begin: nothing may be replayed or fetched ahead of it.

@@ -116,12 +116,13 @@ std::vector<Recomputation> by_module(std::vector<Recomputation> all, std::size_t
     sum.operators += part.operators;
     sum.seconds += part.seconds;
     sum.tiled_operators += part.tiled_operators;
+    sum.split_operators += part.split_operators;
   };
   std::map<std::string, Recomputation> sums;
   for (const Recomputation& one : all) add(sums[name_of(one.module)], one);
   all.clear();
   for (const auto& [module, sum] : sums)
-    all.push_back({module, sum.operators, sum.seconds, sum.tiled_operators});
+    all.push_back({module, sum.operators, sum.seconds, sum.tiled_operators, sum.split_operators});
   std::ranges::stable_sort(all, std::greater(), &Recomputation::seconds);
   for (; all.size() > most; all.pop_back()) {
     all[most - 1].module = kOtherModules;
@@ -169,6 +170,7 @@ std::string format(const Explanation& explanation) {
          << (one.operators == 1 ? "operator " : "operators ")
          << (one.module == kNoModule ? "" : "in ") << one.module;
     if (one.tiled_operators > 0) text << " (" << one.tiled_operators << " ran by rows)";
+    if (one.split_operators > 0) text << " (" << one.split_operators << " split, and inexact)";
   }
   return text.str();
 }

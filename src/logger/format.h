@@ -21,6 +21,8 @@ inline constexpr auto kEndings =
 inline constexpr auto kPlacements =
     std::to_array<std::string_view>({"no", "resident", "stored", "offloaded"});
 
+inline constexpr std::size_t kSplitNumbers = 9;  // In a SPLIT.
+
 inline constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20;
 inline constexpr int kMaxNesting = 32;
 // For each size, and for the sum of all tensors. A simulation adds a few such sums in 64 bits.

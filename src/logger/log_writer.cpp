@@ -195,6 +195,7 @@ class FileWriter final : public LogWriter {
       out_.add_number("BANDWIDTH", header.link.bytes_per_second);
       out_.add_number("OFFLOAD_LIMIT", header.link.capacity);
     }
+    if (!header.exact) out_.add("INEXACT", std::true_type());
     out_.add("HAS_END", std::true_type()).end();
     const Name name = next_placeholder();
     begin("CONSTANT").add("NAME", name).add("PLACEHOLDER", std::true_type()).end();
@@ -289,10 +290,21 @@ class FileWriter final : public LogWriter {
         .add_list("CONSTANTS", call.constant_positions)
         .add_number("TIME", call.cost)
         .add_number("SIGNATURE", call.signature);
-    if (const engine::RowInfo& rows = call.rows) {
+    if (const engine::RowInfo& rows = call.rows; rows && !rows.is_split()) {
       out_.add_list("ROWS",
                     std::array<Bytes, 4>{rows.scratch_bytes, rows.result_bytes, rows.whole_bytes,
                                          rows.may_be_born_evicted ? 1 : 0});
+      if (rows.narrow_bytes > 0) out_.add_number("NARROW", rows.narrow_bytes);
+    }
+    if (const engine::SplitInfo& split = call.split) {
+      const engine::RowInfo& rows = split.rows;
+      out_.add_list(
+          "SPLIT", std::array<Bytes, kSplitNumbers>{
+                       split.wide_bytes, split.plain_bytes, split.row_bytes, split.most_rows,
+                       rows.result_bytes, rows.narrow_bytes, rows.whole_bytes, rows.whole_input + 1,
+                       rows.waits                 ? 2
+                       : rows.may_be_born_evicted ? 1
+                                                  : 0});
     }
     if (!event.written.empty()) {
       out_.add_list("WRITES", event.written, [&](ValueId written) {

@@ -22,6 +22,7 @@ struct LogHeader {
   // Memory outside the engine when the log begins: weights, optimizer state, the batch.
   engine::Bytes untracked = 0;
   engine::Link link;
+  bool exact = true;
 };
 
 // How the program stood when its log ended.

@@ -33,7 +33,7 @@ inline constexpr auto kKeys = std::to_array<std::string_view>(
      "SIGNATURE", "ALLOCATIONS", "UNTRACKED", "UNTRACKED_PEAKS", "PLACEHOLDER", "UNTRACKED_RESULTS",
      "REPLAY_SCRATCH", "IN_PLACE", "OVERWRITES", "EVENT", "TEXT", "VERSION", "DEVICE", "POLICY",
      "LIMIT", "COST_PROFILE", "HAS_END", "OUTCOME", "MODULE", "KIND", "REASON", "REMEDY",
-     "OFFLOADABLE", "WRITES", "BANDWIDTH", "OFFLOAD_LIMIT", "ROWS"});
+     "OFFLOADABLE", "WRITES", "BANDWIDTH", "OFFLOAD_LIMIT", "ROWS", "NARROW", "SPLIT", "INEXACT"});
 
 // Made from a key's name. One that is not in kKeys does not compile.
 struct Key {

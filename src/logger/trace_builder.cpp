@@ -86,6 +86,7 @@ void TraceBuilder::read_header(const Record& record) {
   if (record.has("OFFLOAD_LIMIT")) {
     header.link.capacity = record.integer("OFFLOAD_LIMIT", 0, engine::kNoLimit);
   }
+  header.exact = !record.has("INEXACT");
   if (record.has("HAS_END"))
     log_.partial = "it was cut off before its end, as when a process is killed";
   log_.explanation.device = header.device;
@@ -151,6 +152,26 @@ Event TraceBuilder::read_constant(const Record& record) const {
   return event;
 }
 
+engine::SplitInfo TraceBuilder::read_split(const Record& record, const Event& event) {
+  // A block of the least rows must not overflow either.
+  const auto numbers = record.integers("SPLIT", 0, kMaxBytes / 64);
+  if (numbers.size() != kSplitNumbers) throw Fault("SPLIT needs nine numbers");
+  if (numbers[2] == 0) throw Fault("the bytes of a row in SPLIT must not be 0");
+  const std::int64_t whole_input = numbers[7] - 1;
+  if (whole_input >= std::min<std::int64_t>(std::ssize(event.inputs), INT16_MAX))
+    throw Fault("SPLIT names an input that ARGS does not have");
+  return {.wide_bytes = numbers[0],
+          .plain_bytes = numbers[1],
+          .row_bytes = numbers[2],
+          .most_rows = numbers[3],
+          .rows = {.result_bytes = numbers[4],
+                   .whole_bytes = numbers[6],
+                   .narrow_bytes = numbers[5],
+                   .whole_input = static_cast<std::int16_t>(whole_input),
+                   .may_be_born_evicted = numbers[8] > 0,
+                   .waits = numbers[8] == 2}};
+}
+
 Event TraceBuilder::read_call(const Record& record) {
   Event event;
   engine::CallInfo& call = event.call;
@@ -169,8 +190,15 @@ Event TraceBuilder::read_call(const Record& record) {
   if (extends(record, "ROWS")) {
     const auto rows = record.integers("ROWS", 0, kMaxBytes);
     if (rows.size() != 4) throw Fault("ROWS needs four numbers");
-    if (rows[0] > 0) call.rows = {rows[0], rows[1], rows[2], rows[3] != 0};
+    const Bytes narrow = extends(record, "NARROW") ? record.integer("NARROW", 0, kMaxBytes) : 0;
+    if (rows[0] > 0)
+      call.rows = {.scratch_bytes = rows[0],
+                   .result_bytes = rows[1],
+                   .whole_bytes = rows[2],
+                   .narrow_bytes = narrow,
+                   .may_be_born_evicted = rows[3] != 0};
   }
+  if (extends(record, "SPLIT")) call.split = read_split(record, event);
   if (extends(record, "WRITES")) {
     for (const std::int64_t index : record.integers("WRITES", 0, kMaxInt)) {
       check_index("WRITES", index, event);

@@ -55,6 +55,7 @@ class TraceBuilder {
   void read_untracked(const Record& record);
   void annotate(const Record& record);
   Event read_constant(const Record& record) const;
+  static engine::SplitInfo read_split(const Record& record, const Event& event);
   Event read_call(const Record& record);
   void open(const Record& record, Event event, std::span<const std::string> names);
   void continue_open(OpenRecord& opened, const Record& record);

@@ -44,7 +44,7 @@ struct OperatorInfo {
   std::string_view name;    // "aten::add.Tensor"
   std::uint64_t name_hash;  // For a custom operator, of its schema: it may be defined anew.
   Quirks quirks;
-  const RowRule* row_rule = find_row_rule(name);
+  const RowRule* row_rule = find_row_rule(handle);
   Treatment treatment = Treatment::kCall;
   bool is_builtin;
   bool is_mutable;

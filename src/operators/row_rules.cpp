@@ -1,5 +1,9 @@
 #include "operators/row_rules.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <string_view>
 #include <unordered_map>
 
 namespace dtr::operators {
@@ -7,12 +11,16 @@ namespace {
 
 using Rules = std::unordered_map<std::string_view, RowRule>;
 
+// What is assumed of a pointwise operator unless more is known.
+constexpr RowRule kPointwise{.has_scalar_tail = true, .needs_contiguous = true};
+
 Rules make_rules() {
   using Kind = RowRule::Kind;
   Rules rules;
   const auto add = [&](const RowRule& rule, std::initializer_list<std::string_view> names) {
     for (const std::string_view name : names) rules[name] = rule;
   };
+  // These round alike in any place of any layout.
   add({}, {"add.Tensor",
            "add.Scalar",
            "add_.Tensor",
@@ -27,6 +35,13 @@ Rules make_rules() {
            "div.Scalar",
            "div_.Tensor",
            "neg",
+           "abs",
+           "sgn",
+           "sign",
+           "log_sigmoid_backward",
+           "bitwise_and.Tensor",
+           "bitwise_or.Tensor",
+           "bitwise_not",
            "exp",
            "exp_",
            "log",
@@ -41,18 +56,38 @@ Rules make_rules() {
            "clone",
            "_to_copy"});
   rules["_to_copy"].type = 1;
+  add({.temporaries = 1}, {"log_sigmoid_forward"});
+  add({.is_predicate = true},
+      {"eq.Tensor",   "eq.Scalar",  "ne.Tensor",   "ne.Scalar",   "lt.Tensor", "lt.Scalar",
+       "le.Tensor",   "le.Scalar",  "gt.Tensor",   "gt.Scalar",   "ge.Tensor", "ge.Scalar",
+       "logical_and", "logical_or", "logical_xor", "logical_not", "isnan",     "isinf",
+       "isposinf",    "isneginf",   "signbit"});
   add({.has_scalar_tail = true},
       {"tanh_backward", "sigmoid", "sigmoid_backward", "silu", "silu_backward", "pow.Tensor_Scalar",
        "rsqrt", "clamp", "threshold_backward"});
-  add({.has_scalar_tail = true, .needs_contiguous = true}, {"gelu", "gelu_backward"});
+  // These lack the tag, in some releases at least.
+  add(kPointwise, {"softplus_backward", "elu_backward", "leaky_relu", "leaky_relu_backward",
+                   "hardtanh_backward", "hardsigmoid_backward", "hardswish", "hardswish_backward",
+                   "mish_backward", "softshrink_backward", "hardshrink_backward", "rsub.Tensor"});
+
+  add({.reduction = 2}, {"mse_loss"});
+  add({.reduction = 2, .has_scalar_tail = true}, {"smooth_l1_loss", "huber_loss"});
+  add({.reduction = 4, .temporaries = 2}, {"binary_cross_entropy_with_logits"});
+  add({.reduction = 3, .checks_values = true}, {"binary_cross_entropy"});
+  add({.mean_of_loss = 3, .is_squared_error = true}, {"mse_loss_backward"});
+  add({.mean_of_loss = 3, .has_scalar_tail = true},
+      {"smooth_l1_loss_backward", "huber_loss_backward"});
+  add({.mean_of_loss = 4}, {"binary_cross_entropy_backward"});
+
   add({.kind = Kind::kAlongRows, .dim = 1, .half_to_float = 2}, {"_softmax", "_log_softmax"});
   add({.kind = Kind::kAlongRows, .dim = 2, .type = 3},
       {"_softmax_backward_data", "_log_softmax_backward_data"});
   add({.kind = Kind::kAlongRows, .dim = 1, .type = 3, .reduces = true, .adds_up = true},
       {"sum.dim_IntList", "mean.dim"});
-  rules["mean.dim"].widens_input_on_cpu = true;
-  add({.kind = Kind::kAlongRows, .dim = 1, .reduces = true, .copies_input = true}, {"logsumexp"});
-  add({.kind = Kind::kAlongRows, .dim = 1, .reduces = true}, {"amax"});
+  add({.kind = Kind::kAlongRows, .type = 1, .reduces = true, .adds_up = true}, {"sum", "mean"});
+  rules["mean.dim"].is_mean = rules["mean"].is_mean = true;
+  add({.kind = Kind::kAlongRows, .dim = 1, .reduces = true, .temporaries = 1}, {"logsumexp"});
+  add({.kind = Kind::kAlongRows, .dim = 1, .reduces = true}, {"amax", "amin", "argmax", "max.dim"});
   add({.kind = Kind::kAlongRows, .dim = 1, .columns = 2, .checks_values = true}, {"gather"});
   add({.kind = Kind::kAlongRows, .dim = 1, .checks_values = true, .racy_index = 2},
       {"scatter_add", "scatter_add_"});
@@ -62,17 +97,32 @@ Rules make_rules() {
   add({.kind = Kind::kLossBackward, .rows_from = 1, .checks_values = true}, {"nll_loss_backward"});
   add({.kind = Kind::kZeros, .rows_from = 1, .type = 2}, {"new_zeros"});
   add({.kind = Kind::kSliceBackward, .rows_from = 1, .dim = 2}, {"slice_backward"});
+  add({.kind = Kind::kProduct}, {"mm", "addmm"});
+  add({.kind = Kind::kProduct, .is_batched = true}, {"bmm"});
   return rules;
+}
+
+// Not the forms with `out`, nor those that draw, nor `equal`, which returns no tensor.
+bool is_plainly_pointwise(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  const auto is_tensor = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType;
+  };
+  return op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded) &&
+         std::ranges::none_of(schema.arguments(), &c10::Argument::is_out) &&
+         !schema.returns().empty() && std::ranges::all_of(schema.returns(), is_tensor);
 }
 
 }  // namespace
 
-const RowRule* find_row_rule(std::string_view name) {
+const RowRule* find_row_rule(const c10::OperatorHandle& op) {
   static const Rules& rules = *new Rules(make_rules());
   constexpr std::string_view kSpace = "aten::";
+  const std::string name = c10::toString(op.operator_name());
   if (!name.starts_with(kSpace)) return nullptr;
-  const auto found = rules.find(name.substr(kSpace.size()));
-  return found == rules.end() ? nullptr : &found->second;
+  const auto found = rules.find(std::string_view(name).substr(kSpace.size()));
+  if (found != rules.end()) return &found->second;
+  return is_plainly_pointwise(op) ? &kPointwise : nullptr;
 }
 
 }  // namespace dtr::operators

@@ -1,9 +1,13 @@
-// The operators that give the same bits when they run a few rows at a time. A row is a line along
-// a tensor's last dimension. tests/python/test_row_operators.py checks each.
+// The operators that can run a few rows at a time. A row is a line along a tensor's last dimension.
+// RowLayout says for which calls that keeps the bits, and tests/python/test_row_operators.py
+// checks.
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+
+namespace c10 {
+class OperatorHandle;
+}
 
 namespace dtr::operators {
 
@@ -17,6 +21,7 @@ struct RowRule {
     kLossBackward,
     kZeros,
     kSliceBackward,
+    kProduct,  // Of its last two tensors; see Note [Split calls].
   };
 
   Kind kind = Kind::kElementwise;
@@ -25,23 +30,30 @@ struct RowRule {
   int dim = kAbsent;      // Must name the last dimension, unless it is a slice's.
   int type = kAbsent;     // The result's, if it is given.
   int columns = kAbsent;  // The tensor whose rows are as wide as the result's, if that is another.
+  // An elementwise loss takes the mean or the sum of its terms, as this says.
+  int reduction = kAbsent;
+  // Its gradient is divided by the number of terms, if this says that the loss was a mean.
+  int mean_of_loss = kAbsent;
 
   bool reduces = false;  // Its results have one number for each row.
-  bool adds_up = false;  // That number is the row's sum, or its mean.
+  bool adds_up = false;  // It is a sum or a mean, along each row or across them.
+  bool is_mean = false;
+  bool is_batched = false;
+  bool is_predicate = false;      // Its result is true or false.
+  bool is_squared_error = false;  // The gradient of that, which we can compute for a mean too.
   // On the CPU it rounds otherwise in the few elements that are left over from its vectors.
   bool has_scalar_tail = false;
   // It has another kernel for contiguous tensors, which a tile of any other may be.
   bool needs_contiguous = false;
   // It can fail on the values of its arguments. In a backward pass they have been checked already.
   bool checks_values = false;
-  bool copies_input = false;
-  bool widens_input_on_cpu = false;  // From half precision.
-  int half_to_float = kAbsent;       // The position of a flag that makes its result float32.
+  int temporaries = 0;          // Or further results, of its input's size.
+  int half_to_float = kAbsent;  // The position of a flag that makes its result float32.
   // On an accelerator it adds with atomics, in any order, unless this index has one column.
   int racy_index = kAbsent;
 };
 
-// Null for any other operator. `name` is such as "aten::add.Tensor".
-const RowRule* find_row_rule(std::string_view name);
+// Null for any other operator. Each that PyTorch tags as pointwise has one.
+const RowRule* find_row_rule(const c10::OperatorHandle& op);
 
 }  // namespace dtr::operators

@@ -68,6 +68,12 @@ void OperatorRecipe::run_kernel(torch::jit::Stack& stack) const {
       .run([&] { op_.redispatchBoxed(keys_, &stack); }, KernelScope::Shortage::kNone);
 }
 
+void OperatorRecipe::run_in_its_state(c10::function_ref<void()> work) const {
+  const KernelState::Guard state(state_);
+  const auto hidden = device::hide_operators();
+  work();
+}
+
 std::vector<c10::Storage> OperatorRecipe::run(std::span<const c10::Storage> inputs) const {
   DTR_REQUIRE(!locking::is_locked());
   torch::jit::Stack stack = copy_values(arguments);

@@ -50,6 +50,9 @@ class OperatorRecipe final : public Recipe, public checkpoint_tensor::Recycled<O
   // Runs the kernel on other arguments, in the state of the first run.
   void run_kernel(torch::jit::Stack& stack) const;
 
+  // The same for other work that stands in for the kernel.
+  void run_in_its_state(c10::function_ref<void()> work) const;
+
   const c10::OperatorHandle& handle() const { return op_; }
   std::string_view name() const { return name_; }
   c10::Device device() const { return device_; }
@@ -59,6 +62,7 @@ class OperatorRecipe final : public Recipe, public checkpoint_tensor::Recycled<O
   c10::SmallVector<TensorArgument, 2> tensors;
   at::Generator generator;  // As it was before the call; undefined if nothing is drawn.
   int generator_argument = kNoArgument;
+  std::int32_t block_rows = 0;  // See Note [Split calls].
 
  private:
   const c10::OperatorHandle& op_;

@@ -50,7 +50,8 @@ void Logs::begin(Scope& scope, std::shared_ptr<logger::LogFile> file) {
       .limit = std::min(settings.limit, engine_.limit()),
       .cost_profile = std::string(device_.id().is_meta() ? settings.profile->name : ""),
       .untracked = ledger_.synchronize(),
-      .link = engine_.link()};
+      .link = engine_.link(),
+      .exact = settings.exact};
   scopes_.attach_log(scope, logger::begin_log(std::move(file), header));
   scope.unfinished_backward_passes = unfinished_backward_passes_;
   has_updated_ = false;

@@ -12,6 +12,7 @@
 #include "runtime/scope/interception.h"
 #include "runtime/scope/modules.h"
 #include "runtime/scope/updates.h"
+#include "runtime/tiles/row_description.h"
 
 namespace dtr::runtime {
 namespace {
@@ -233,6 +234,8 @@ void Runtime::run(Call& call) {
   }
   call_costs_.look_up(call, open.at);
   if (call.info.is_mutable) note_write_in_update();
+  if (call.info.has(Quirk::kMatrixProductWork) && call.info.row_rule != nullptr)
+    advisor_.note_product(estimate_result_bytes(call));
 
   ++open_calls_;
   const auto end = c10::make_scope_exit([&] { leave(); });
@@ -309,7 +312,9 @@ void Runtime::before_turning_plain(engine::Value& value) {
 void Runtime::on_turning_plain(CheckpointStorage& storage, const engine::Value& value,
                                Verdict reason) {
   if (value.is_offloadable()) offloadables_.on_turned_plain();
-  if (reason == Verdict::kOutlivedWeight) model_state_.on_outlived_weight(storage);
+  if (reason == Verdict::kOutlivedWeight ||
+      (reason == Verdict::kGradient && storage.is_offloaded_gradient))
+    model_state_.convert_soon(storage);
   attribution_.note_turned_plain(storage, value, reason);
 }
 

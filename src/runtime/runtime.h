@@ -46,7 +46,7 @@ class Runtime final : private TrackedStorages::Listener {
   void after_fork_in_child();
 
   void set_ignores_timings(bool on) { call_costs_.ignores_timings = on; }
-  void set_tiles_everything(bool on) { engine_.tiling().tiles_everything = on; }
+  void set_tiles_everything(bool on) { engine_.tiling().set_tiles_everything(on); }
   void expect_offloadable_state(bool expects) { model_state_.expects_optimizer_state = expects; }
   // What the limit "min" stands for now.
   Bytes least_limit() const { return minimizer_.limit(); }
@@ -65,6 +65,7 @@ class Runtime final : private TrackedStorages::Listener {
   Limiter& limiter() { return limiter_; }
   Offloadables& offloadables() { return offloadables_; }
   Loans& loans() { return loans_; }
+  Gradients& gradients() { return gradients_; }
   Suspension& suspension() { return suspension_; }
   Census& census() { return census_; }
   Logs& logs() { return logs_; }
@@ -158,7 +159,7 @@ class Runtime final : private TrackedStorages::Listener {
   RowPlanner rows_{engine_, scopes_, held_, limiter_};
   Classifier classifier_{device_, scopes_, held_, gradients_, rows_};
   CallCosts call_costs_{scopes_, steps_, statistics_, slowdown_};
-  Preparer preparer_{classifier_, storages_, guard_, process_.writes, offloader_};
+  Preparer preparer_{classifier_, gradients_, storages_, guard_, process_.writes, offloader_};
   FirstRuns first_runs_{device_, scopes_, replayer_};
   Finisher finisher_{ledger_,      device_,      limiter_,
                      gradients_,   call_costs_,  offloaded_results_,

@@ -41,6 +41,7 @@ class Command {
     workloads_ = load_workloads(options_.logs, options_.jobs);
     for (Workload& workload : workloads_) {
       workload.link = options_.offload.resolve(workload.log.header.link);
+      workload.inexact = options_.inexact.value_or(!workload.log.header.exact);
       for (const std::string& warning : workload.log.warnings) {
         console_.err << "dtr: warning: " << printable(warning) << '\n';
       }

@@ -117,6 +117,9 @@ std::variant<Options, int> parse_options(int argc, const char* const* argv,
 
   for (CLI::App* command : {&simulate, &lowest, &sweep, &report}) {
     add_offload_options(*command, options.offload);
+    command->add_flag(
+        "--inexact,!--exact", options.inexact,
+        "Split products and sums as exact=False does; default: as the log was recorded");
   }
   for (CLI::App* command : {&simulate, &sweep, &report}) {
     command

@@ -24,6 +24,7 @@ struct Options {
   double max_slowdown = kDefaultMaxSlowdown;
   double max_slowdown_of_lowest = kBudgetsMaxSlowdown;
   OffloadOptions offload;
+  std::optional<bool> inexact;  // By default, as the log was recorded.
   unsigned jobs = 1;
   bool progress = false;
   std::string format = "table";

@@ -45,6 +45,7 @@ Json to_json(const Outcome& outcome) {
       {"unlimited_peak_bytes", outcome.workload->unlimited_peak},
   };
   if (result.tiled_ops > 0) json["tiled_ops"] = result.tiled_ops;
+  if (outcome.workload->inexact) json["split_ops"] = result.split_ops;
   if (outcome.workload->link.is_open()) {
     json["bandwidth"] = outcome.workload->link.bytes_per_second;
     json["offloaded_bytes"] = result.offloaded_bytes;
@@ -164,6 +165,7 @@ void print_text(std::ostream& out, const Outcome& outcome) {
               format_count(result.recomputed_ops) + " (the log has " +
                   format_count(workload.operators) + ")");
     if (result.tiled_ops > 0) print_row(out, "run by rows", format_count(result.tiled_ops));
+    if (result.split_ops > 0) print_row(out, "split, inexact", format_count(result.split_ops));
   } else {
     out << explain_failure(outcome) << '\n';
   }

@@ -90,15 +90,17 @@ Outcome Workload::simulate(const Budget& budget, std::string_view policy, double
   const double ceiling = kLongestCountableTime / std::max(1.0, static_cast<double>(base_cost));
   const engine::Bytes limit = budget.resolve(unlimited_peak);
   // The run itself could not see ahead.
-  const bool is_the_recorded_run =
-      policy == log.header.policy && limit == log.header.limit && link == log.header.link;
+  const bool is_the_recorded_run = policy == log.header.policy && limit == log.header.limit &&
+                                   link == log.header.link && inexact != log.header.exact;
   const engine::SimulationOptions options{.limit = limit,
                                           .policy = engine::find_policy(policy).name,
                                           .max_slowdown = std::min(max_slowdown, ceiling),
                                           .probe = probe,
                                           .foresight = !is_the_recorded_run,
                                           .link = link};
-  return {this, options.policy, budget, options.limit, engine::simulate(log.trace, options)};
+  return {this, options.policy, budget, options.limit,
+          inexact ? engine::simulate(engine::split_calls(log.trace, limit), options)
+                  : engine::simulate(log.trace, options)};
 }
 
 Outcome Workload::find_lowest(std::string_view policy, double max_slowdown) const {

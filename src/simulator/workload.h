@@ -48,6 +48,7 @@ struct Workload {
   engine::Nanos base_cost = 0;
   engine::Bytes unlimited_peak = 0;
   engine::Link link;  // That simulations offload over.
+  bool inexact = false;
 };
 
 }  // namespace dtr::simulator

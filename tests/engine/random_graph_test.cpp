@@ -231,7 +231,7 @@ TEST_CASE("random programs that run by rows keep their contents and the limit, a
     CAPTURE(policy, seed);
     RandomProgram program(policy, 36 + seed, seed);
     program.has_rows = true;
-    program.engine().tiling().tiles_everything = seed % 5 == 0;
+    program.engine().tiling().set_tiles_everything(seed % 5 == 0);
     if (seed % 4 == 0) program.offload_over({.bytes_per_second = 400});
     for (int step = 0; step < 5; ++step) {
       program.run_step(seed, 80, step == 3);

@@ -51,7 +51,7 @@ struct CallRig : Rig {
   RowPlanner rows{engine, scopes, held, limiter};
   Classifier classifier{device, scopes, held, gradients, rows};
   CallCosts costs{scopes, steps, statistics, slowdown};
-  Preparer preparer{classifier, storages, guard, writes, offloader};
+  Preparer preparer{classifier, gradients, storages, guard, writes, offloader};
   FirstRuns first_runs{device, scopes, replayer};
   Finisher finisher{ledger,    device,      limiter,     gradients, costs,
                     offloaded, model_state, attribution, nullptr};
@@ -115,7 +115,7 @@ TEST_CASE_METHOD(CallRig, "offloaded results: one that cannot be replayed become
 }
 
 TEST_CASE_METHOD(CallRig, "rows: a result is born evicted, and is streamed to its reader") {
-  engine.tiling().tiles_everything = true;
+  engine.tiling().set_tiles_everything(true);
   const at::Tensor x = filled(2).view({64, -1});
   Boxed negate("aten::neg", "", {x});
   run(negate);
@@ -130,8 +130,8 @@ TEST_CASE("row layout: a piece stays within one sample, and a transposed tensor 
   const auto layout_of = [](const at::Tensor& tensor) {
     const std::array tensors{
         TensorArgument(*tensor.unsafeGetTensorImpl(), {0, replay::Place::kWhole})};
-    return RowLayout::find(*operators::find_row_rule("aten::neg"), tensors,
-                           std::array<c10::IValue, 1>{}, c10::kCPU, /*threads=*/1);
+    return RowLayout::find(*operators::find_row_rule(Boxed("aten::neg", "", {tensor}).info.handle),
+                           tensors, std::array<c10::IValue, 1>{}, c10::kCPU, /*threads=*/1);
   };
   const at::Tensor logits = filled(1).view({4, 64, 16});
   const auto shifted = layout_of(logits.slice(1, 0, 63)).value_or(RowLayout());

@@ -163,6 +163,8 @@ void Recorder::add_call(const Event& event) {
   moment.cost = event.call.cost;
   moment.replay_scratch = event.call.replay_scratch;
   moment.rows = event.call.rows;
+  if (moment.rows.whole_input >= 0 && moment.rows.whole_input < std::ssize(event.inputs))
+    moment.whole_item = find(event.inputs[moment.rows.whole_input]);
   for (const Result& result : event.results) {
     Item item{.bytes = result.bytes, .producer = now};
     if (result.overwrites < 0) {
@@ -185,6 +187,10 @@ void Recorder::add_call(const Event& event) {
   }
   if (!event.call.allocations.empty()) {
     moment.allocates = std::max(moment.allocates, event.call.allocations.back());
+  }
+  if (moment.rows.is_split()) {  // It runs by tiles under any plan.
+    moment.allocates =
+        moment.rows.result_bytes + moment.rows.narrow_bytes + moment.rows.scratch_bytes;
   }
   moment.end_output = static_cast<Index>(step_.outputs.size());
   moment.hash = hash_;

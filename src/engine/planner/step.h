@@ -26,6 +26,7 @@ struct Moment {
   Bytes allocates = 0;
   Bytes replay_scratch = 0;
   RowInfo rows;
+  Index whole_item = kNone;  // That of RowInfo::whole_input.
   // Its results come back by a fetch, so that its replays read nothing; see Note [Plans that
   // offload].
   bool is_fetched = false;

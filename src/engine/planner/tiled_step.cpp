@@ -17,9 +17,9 @@ class Tiling {
     for (Index moment = 0; moment < step.size(); ++moment) {
       const RowInfo& rows = step.moments[moment].rows;
       const auto outputs = step.outputs_of(moment);
-      if (rows.may_be_born_evicted && rows.result_bytes >= least_bytes && outputs.size() == 1) {
-        is_unborn_[outputs[0]] = true;
-      }
+      if (rows.is_split()) longest_ = kLongestSplitChain;
+      if (!rows.may_be_born_evicted || rows.result_bytes < least_bytes) continue;
+      for (const Index output : outputs) is_unborn_[output] = true;
     }
     while (give_birth_where_needed()) {
     }
@@ -39,7 +39,7 @@ class Tiling {
       if (std::ranges::count(list, item) == 0) list.push_back(item);
     };
     std::ranges::for_each(step_.inputs_of(moment), visit);
-    for (std::size_t i = 0; i < chain.streamed.size() && i <= kLongestChain; ++i) {
+    for (std::size_t i = 0; i < chain.streamed.size() && i <= longest_; ++i) {
       std::ranges::for_each(step_.inputs_of(step_.items[chain.streamed[i]].producer), visit);
     }
     return chain;
@@ -50,8 +50,10 @@ class Tiling {
   bool give_birth_where_needed() {
     bool changed = false;
     const auto give_birth = [&](Index item) {
-      changed = changed || is_unborn_[item];
-      is_unborn_[item] = false;
+      if (item == kNone || !is_unborn_[item]) return;
+      changed = true;
+      for (const Index sibling : step_.outputs_of(step_.items[item].producer))
+        is_unborn_[sibling] = false;
     };
     for (Index moment = 0; moment < step_.size(); ++moment) {
       for (const Index output : step_.outputs_of(moment)) {
@@ -61,12 +63,12 @@ class Tiling {
         if (is_in_place && (old == kNone || !is_unborn_[old])) give_birth(output);
         if (old != kNone && !is_unborn_[output]) give_birth(old);
       }
+      give_birth(step_.moments[moment].whole_item);
       const Chain chain = chain_of(moment);
       const bool reads_what_is_lost = std::ranges::any_of(chain.sources, [&](Index source) {
         return step_.items[source].lost_at < moment && !step_.items[source].is_fixed(moment);
       });
-      if (!step_.moments[moment].rows || chain.streamed.size() > kLongestChain ||
-          reads_what_is_lost) {
+      if (!step_.moments[moment].rows || chain.streamed.size() > longest_ || reads_what_is_lost) {
         std::ranges::for_each(step_.inputs_of(moment), give_birth);
       }
     }
@@ -75,6 +77,7 @@ class Tiling {
 
   const Step& step_;
   std::vector<bool> is_unborn_;  // By item.
+  std::size_t longest_ = kLongestChain;
 };
 
 // A result takes the buffer of a source of its size that nothing reads any more.
@@ -98,7 +101,7 @@ void choose_donors(TiledStep& tiled, Bytes least_bytes) {
     });
     if (donor == inputs.end()) continue;
     if (tiled.ways[index] == Way::kWhole) {
-      moment.cost += tiling_overhead(moment.cost);
+      moment.cost += tiling_overhead(moment.cost, moment.rows);
       moment.allocates = bytes + moment.rows.scratch_bytes;
     }
     tiled.ways[index] = Way::kOverAnInput;
@@ -119,22 +122,24 @@ TiledStep::TiledStep(const Step& original, Bytes least_bytes)
   for (Index index = 0; index < step.size(); ++index) {
     Moment& moment = step.moments[index];
     Chain chain = tiling.chain_of(index);
-    const bool has_workspace = moment.rows.whole_bytes - moment.rows.result_bytes >= least_bytes;
+    const Bytes own_bytes =
+        std::min(moment.rows.result_bytes, moment.rows.whole_bytes) + moment.rows.narrow_bytes;
+    const bool has_workspace = moment.rows.whole_bytes - own_bytes >= least_bytes;
     if (tiling.makes_unborn(index)) {
       ways[index] = Way::kBornEvicted;
       chain = {};
       moment.cost = moment.allocates = moment.replay_scratch = 0;
-      step.items[step.outputs_of(index)[0]] = {.producer = index};
+      for (const Index output : step.outputs_of(index)) step.items[output] = {.producer = index};
     } else if (!chain.streamed.empty() || has_workspace) {
       ways[index] = Way::kByTiles;
       Bytes scratch = moment.rows.scratch_bytes;
+      moment.cost += tiling_overhead(moment.cost, moment.rows);
       for (const Index item : chain.streamed) {
         const Moment& producer = original.moments[original.items[item].producer];
-        moment.cost += producer.cost;
+        moment.cost += producer.cost + tiling_overhead(producer.cost, producer.rows);
         scratch = std::max(scratch, producer.rows.scratch_bytes);
       }
-      moment.cost += tiling_overhead(moment.cost);
-      moment.allocates = std::min(moment.rows.result_bytes, moment.rows.whole_bytes) + scratch;
+      moment.allocates = own_bytes + scratch;
     }
     moment.first_input = static_cast<Index>(step.inputs.size());
     step.inputs.insert(step.inputs.end(), chain.sources.begin(), chain.sources.end());

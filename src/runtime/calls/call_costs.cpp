@@ -88,6 +88,10 @@ engine::Nanos CallCosts::calibrated_cost(const Call& call, const Circumstances& 
   return cost;
 }
 
+void CallCosts::count_split_call(std::string_view module) {
+  scopes_.for_each_counting([&](Scope& scope) { ++scope.replays[module].split; });
+}
+
 engine::Nanos CallCosts::learn(const Call& call, const Circumstances& at, FirstRun& run,
                                Bytes result_bytes) {
   std::optional<engine::Nanos> time = run.time;

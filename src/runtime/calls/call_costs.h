@@ -26,6 +26,8 @@ class CallCosts {
   // Learns from the run, and counts its time. Returns what a replay is expected to take.
   engine::Nanos learn(const Call& call, const Circumstances& at, FirstRun& run, Bytes result_bytes);
 
+  void count_split_call(std::string_view module);
+
   bool ignores_timings = false;  // For tests: every cost is an estimate, and so repeats.
 
  private:

@@ -33,6 +33,9 @@ std::optional<engine::Nanos> CallRunner::try_to_run(OpenCall& open) {
   }
   std::optional<engine::CallByRows> by_rows;
   if (open.rows) by_rows = rows_.prepare(call, open.at, open.rows, open.is_recorded());
+  if (open.split)
+    open.split.rows = rows_.prepare(call, open.at, open.split.rows, open.is_recorded()).rows;
+  if (recording) recording->recipe().block_rows = open.rows.block_rows;
   if (!inputs.restore_and_lock(std::move(by_rows), kernels_)) return std::nullopt;
   if (open.at.stream) await_own_work(call, *open.at.stream);
   renew_backward_on_this_thread();
@@ -71,7 +74,11 @@ void CallRunner::examine(OpenCall& open) {
   open.at.follows_from_gradients = parts_.gradients.does_follow(call, open.at);
   if (open.at.follows_from_gradients && call.info.may_write)
     parts_.gradients.mark_writes(call, open.at);
-  if (call.info.row_rule != nullptr) open.rows = rows_.describe(call, open.at);
+  if (call.info.row_rule == nullptr) return;
+  const RowPlanner::Ways ways = rows_.describe(call, open.at);
+  open.rows = ways.rows;
+  open.split = ways.split;
+  if (open.rows.waits) open.at.min_bytes = 1;  // Even a scalar's gradient rides along.
 }
 
 // On an accelerator, a bias that autocast has cast is cheaper to record than to check as a plain

@@ -35,6 +35,7 @@ engine::Nanos Finisher::finish(OpenCall& open, LockedInputs& inputs, Recording* 
   if (recording != nullptr && open.is_recorded()) {
     recording->complete(found, run.results, info_, inputs.way());
     inputs.on_call_ended();
+    if (open.rows.waits) note_waiting(open.call, run.results.front().toTensor());
     recording->copy_exposed_inputs();
   } else {
     ledger_.end_call(inputs.values(), {}, info_, {}, nullptr, inputs.way() == engine::Way::kWhole);
@@ -68,7 +69,8 @@ NewResults Finisher::find_new_results(const OpenCall& open, std::span<const c10:
     if (!are_born_evicted) limiter_.notice(*storage, call.info.name);
     if (open.at.follows_from_gradients) gradients_.mark(*storage, open.at);
     const auto bytes = static_cast<Bytes>(storage->nbytes());
-    const bool is_trackable = may_track && bytes >= open.at.min_bytes && can_be_tracked(impl);
+    const bool is_trackable =
+        may_track && bytes >= (are_born_evicted ? 1 : open.at.min_bytes) && can_be_tracked(impl);
     const std::int64_t rows =
         call.info.has(Quirk::kMatrixProductWork) && impl.dim() == 2 ? impl.size(0) : 0;
     (is_trackable ? found.trackable : found.others)
@@ -87,8 +89,19 @@ void Finisher::describe(const OpenCall& open, const LockedInputs& inputs, const 
   info_.module = this_threads_module().label;
   info_.replay_scratch = 0;
   info_.rows = inputs.by_rows() != nullptr ? inputs.by_rows()->rows : engine::RowInfo();
+  info_.split = open.split;
+  if (info_.rows.is_split()) costs_.count_split_call(info_.module);
   info_.untracked_results = found.bytes;
   if (ledger_.is_traced()) open.call.tensors.list_plain(info_.constant_positions);
+}
+
+// See Note [Riders].
+void Finisher::note_waiting(const Call& call, const at::Tensor& result) {
+  CheckpointStorage* storage =
+      CheckpointStorage::tracked(checkpoint_tensor::peek_storage(*result.unsafeGetTensorImpl()));
+  if (storage == nullptr) return;
+  gradients_.note_waiting(*storage);
+  state_.expect_gradient(call, *storage, result.numel());
 }
 
 void Finisher::leave_unrecorded(OpenCall& open, NewResults& found, std::span<c10::IValue> results) {

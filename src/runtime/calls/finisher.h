@@ -28,6 +28,7 @@ class Finisher {
                               bool may_track, bool are_born_evicted);
   void describe(const OpenCall& open, const LockedInputs& inputs, const NewResults& found,
                 FirstRun& run);
+  void note_waiting(const Call& call, const at::Tensor& result);
   void leave_unrecorded(OpenCall& open, NewResults& found, std::span<c10::IValue> results);
 
   Ledger& ledger_;

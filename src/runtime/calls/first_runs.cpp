@@ -115,15 +115,13 @@ FirstRun FirstRuns::run_by_rows(OpenCall& open, const LockedInputs& inputs, Reco
   Call& call = open.call;
   const c10::Device device = open.at.device;
   const std::unique_ptr<OperatorRecipe> recipe = describe_as_recipe(call, open.at);
+  recipe->block_rows = open.rows.block_rows;
   std::vector<at::Tensor> results;
   FirstRun run;
   if (inputs.way() == engine::Way::kBornEvicted) {
     const locking::Unlocked unlocked;
     if (recording != nullptr) recording->digest_exposed_inputs();
-    const RowCall kernel(*recipe);
-    at::Tensor tile;
-    run_unseen(*recipe, [&] { tile = kernel.probe().front(); });
-    results = {lay_out_like(tile, kernel.layout(), c10::DataPtr(nullptr, device), device_)};
+    run_unseen(*recipe, [&] { results = outline_results(RowCall(*recipe)); });
   } else {
     const engine::CallByRows& by_rows = *inputs.by_rows();
     const auto list_inputs = [&](FlightInputs& flight) {

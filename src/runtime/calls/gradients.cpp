@@ -1,6 +1,7 @@
 #include "runtime/calls/gradients.h"
 
 #include "runtime/history/dependents.h"
+#include "runtime/scope/autograd_clock.h"
 #include "runtime/scope/modules.h"
 
 namespace dtr::runtime {
@@ -67,8 +68,35 @@ bool Gradients::is_update(const Call& call, const Circumstances& at) const {
   });
 }
 
+void Gradients::note_waiting(CheckpointStorage& result) {
+  if (waiting_.empty()) {
+    call_if_backward_succeeds([this] {
+      const locking::Lock lock;
+      keep_waiting();
+    });
+  }
+  waiting_.push_back(checkpoint_tensor::weak_reference_to(result));
+}
+
+bool Gradients::reads_waiting(const Call& call) const {
+  return std::ranges::any_of(waiting_, [&](const auto& result) {
+    return call.tensors.any(
+        [&](const Argument& a) { return a.storage() == result._unsafe_get_target(); });
+  });
+}
+
+void Gradients::keep_waiting() {
+  std::vector<engine::Value*> values;
+  for (const auto& result : std::exchange(waiting_, {})) {
+    engine::Value* value = result.expired() ? nullptr : result._unsafe_get_target()->value.load();
+    if (value != nullptr && value->producer != nullptr) values.push_back(value);
+  }
+  storages_.keep_all(values, Verdict::kGradient);
+}
+
 void Gradients::keep_recorded() {
   if (!std::exchange(has_recorded_any_, false)) return;
+  waiting_.clear();  // A backward pass that has failed may have left some.
   std::vector<engine::Value*> gradients;
   for (engine::Value* value : engine_.values()) {
     const CheckpointStorage* storage = value->is_live() && value->producer != nullptr

@@ -34,6 +34,12 @@ class Gradients {
   void note_recorded() { has_recorded_any_ = true; }
   void keep_recorded();
 
+  // See Note [Riders]. The last computes the results and makes them plain, and may free the lock.
+  void note_waiting(CheckpointStorage& result);
+  bool is_any_waiting() const { return !waiting_.empty(); }
+  bool reads_waiting(const Call& call) const;
+  void keep_waiting();
+
  private:
   bool copies_model_state(const Call& call) const;
 
@@ -42,6 +48,7 @@ class Gradients {
   const StepTracker& steps_;
   TrackedStorages& storages_;
   device::StorageSet marked_;
+  std::vector<c10::weak_intrusive_ptr<CheckpointStorage>> waiting_;
   bool has_recorded_any_ = false;
 };
 

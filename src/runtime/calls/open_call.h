@@ -12,6 +12,7 @@ struct OpenCall {
   Circumstances at;
   RunningKernel running;
   engine::RowInfo rows;  // Empty if it must run whole.
+  engine::SplitInfo split;
   // Once it is anything else, it never goes back to kRecorded.
   Verdict verdict = Verdict::kRecorded;
 

@@ -6,12 +6,15 @@ namespace dtr::runtime {
 
 void Preparer::prepare(OpenCall& open) {
   if (open.at.reads_checkpoints) keep_unmanageable_inputs(open.call, open.at);
+  if (gradients_.is_any_waiting() && gradients_.reads_waiting(open.call)) gradients_.keep_waiting();
   prepare_unwatched_writes(open.call, writes_, storages_);
   // Preparing a write can turn further arguments plain, which can change the verdict.
   do {
     // What dropped history held must be gone before room is made, or a simulation evicts otherwise.
     locking::catch_up();
     if (open.is_recorded()) open.verdict = classifier_.classify(open.call, open.at, open.rows);
+    if (gradients_.is_any_waiting() && !(open.is_recorded() && open.at.follows_from_gradients))
+      gradients_.keep_waiting();
   } while (open.call.info.may_write && prepare_writes(open));
 }
 

@@ -10,10 +10,10 @@ namespace dtr::runtime {
 // Gives a call its verdict, and makes it safe for its kernel to use and write its arguments.
 class Preparer {
  public:
-  Preparer(const Classifier& classifier, TrackedStorages& storages, InputGuard& guard,
-           Writes& writes, Offloader& offloader)
-      : classifier_(classifier), storages_(storages), guard_(guard), writes_(writes),
-        offloader_(offloader) {}
+  Preparer(const Classifier& classifier, Gradients& gradients, TrackedStorages& storages,
+           InputGuard& guard, Writes& writes, Offloader& offloader)
+      : classifier_(classifier), gradients_(gradients), storages_(storages), guard_(guard),
+        writes_(writes), offloader_(offloader) {}
 
   // May recompute, and so free the lock. It can be repeated.
   void prepare(OpenCall& open);
@@ -23,6 +23,7 @@ class Preparer {
   bool prepare_writes(OpenCall& open);
 
   const Classifier& classifier_;
+  Gradients& gradients_;
   TrackedStorages& storages_;
   InputGuard& guard_;
   Writes& writes_;

@@ -256,9 +256,9 @@ void Recording::complete(const NewResults& found, std::span<c10::IValue> results
     }
   }
   for (const NewResult& result : found.trackable) {
-    add(make_checkpoint_tensor(
-            result, results, parts_.storages,
-            gradient_depth > 0 && parts_.engine.tiling().has_tiled_in_this_step()),
+    add(make_checkpoint_tensor(result, results, parts_.storages,
+                               gradient_depth > 0 && !info.rows.waits &&
+                                   parts_.engine.tiling().may_tile(result.bytes)),
         -1, result.index);
   }
   info.untracked_results -= found.trackable_bytes;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "engine/sizes.h"
+#include "engine/splitter.h"
 #include "runtime/scope/modules.h"
 
 namespace dtr::runtime {
@@ -57,7 +58,13 @@ std::string list_remedies(const Advisor::Needs& needs, const Advisor::Means& mea
             "offload_model=True), or in place of that last option, dtr.offload(model) and "
             "dtr.offload(optimizer).";
   }
-  if (needs.of_model - (means.offloads ? needs.movable : 0) < most) text += " Use a smaller batch.";
+  const Bytes room = most - needs.of_model + (means.offloads ? needs.movable : 0);
+  if (room > 0 && means.is_exact && engine::Splitter::is_wide(needs.splittable, room)) {
+    text += " Pass exact=False, so that a product's result of " +
+            engine::format_size(needs.splittable) +
+            " is never held whole; the last bits may then differ from plain PyTorch's.";
+  }
+  if (room > 0) text += " Use a smaller batch.";
   return text.empty() ? " Train fewer of the weights, or a smaller model." : text;
 }
 
@@ -88,9 +95,12 @@ Advisor::Needs Advisor::estimate(const Snapshot& now, const Situation& situation
   const double resting = weights + std::max(others, 0.0) + state;
   const bool is_in_forward = situation.phase != StepTracker::Phase::kBackward;
   const bool has_graph = situation.phase == StepTracker::Phase::kForward || !is_in_forward;
-  const auto largest = static_cast<double>(
-      std::max(largest_result_, situation.is_of_update ? 0 : situation.request));
-  const double logits = static_cast<double>(most_rows_) * widest;
+  // With exact=False, neither the logits nor any other wide result need be whole.
+  const Bytes largest_whole =
+      situation.is_exact ? largest_result_ : std::min(largest_result_, situation.limit / 8);
+  const auto largest =
+      static_cast<double>(std::max(largest_whole, situation.is_of_update ? 0 : situation.request));
+  const double logits = situation.is_exact ? static_cast<double>(most_rows_) * widest : 0;
   const double working =
       std::max(largest == logits * sizeof(float) ? 0 : kResultsInUseAtOnce * largest,
                kBytesPerLogit * logits);
@@ -119,6 +129,7 @@ Advisor::Needs Advisor::estimate(const Snapshot& now, const Situation& situation
           .likely = to_bytes(likely),
           .of_model = to_bytes(weights + gradients + state),
           .movable = to_bytes(weights + gradients + state),
+          .splittable = situation.is_of_update ? 0 : largest_product_,
           .thrashes = situation.request == 0,
           .has_graph = has_graph,
           .is_guess = is_early};

@@ -20,13 +20,15 @@ class Advisor {
     Bytes request;       // 0 for thrashing.
     Bytes recomputable;  // Of live values, resident or not.
     StepTracker::Phase phase;
+    bool is_exact;
     bool is_of_update;  // Then the request is for state or temporaries, and for no result.
   };
   struct Needs {
-    Bytes least = 0;     // No lower limit can work.
-    Bytes likely = 0;    // This one should.
-    Bytes of_model = 0;  // Weights, gradients and optimizer state, which no batch changes.
-    Bytes movable = 0;   // The part of that which offloading can move.
+    Bytes least = 0;       // No lower limit can work.
+    Bytes likely = 0;      // This one should.
+    Bytes of_model = 0;    // Weights, gradients and optimizer state, which no batch changes.
+    Bytes movable = 0;     // The part of that which offloading can move.
+    Bytes splittable = 0;  // The largest result that exact=False would never make whole.
     bool thrashes = false;
     bool has_graph = false;
     bool is_guess = false;  // Too little of the model has run to know more.
@@ -38,13 +40,18 @@ class Advisor {
     bool offloads;
     bool offloads_models;
     bool has_recomputed;
+    bool is_exact;
   };
   struct Advice {
     std::optional<Bytes> limit;  // A round number that the device has room for.
     std::string text;
   };
 
-  void begin_step() { largest_result_ = most_rows_ = 0; }
+  void begin_step() { largest_result_ = most_rows_ = largest_product_ = 0; }
+  // For a product that could be split by the rows of its result, before it runs.
+  void note_product(Bytes result_bytes) {
+    largest_product_ = std::max(largest_product_, result_bytes);
+  }
   // `rows` is 0 unless the result is that of a matrix product.
   void note_result(Bytes bytes, std::int64_t rows) {
     largest_result_ = std::max(largest_result_, bytes);
@@ -57,6 +64,7 @@ class Advisor {
  private:
   Bytes largest_result_ = 0;
   std::int64_t most_rows_ = 0;
+  Bytes largest_product_ = 0;
   Bytes last_suggestion_ = 0;
 };
 

@@ -59,6 +59,7 @@ RefusalWriter::Draft RefusalWriter::draft(const Shortage& shortage, bool is_of_u
                                   .request = shortage.bytes,
                                   .recomputable = engine_.residency().recomputable_bytes(),
                                   .phase = steps_.phase(),
+                                  .is_exact = scopes_.settings().exact,
                                   .is_of_update = is_of_update})};
 }
 
@@ -131,7 +132,8 @@ std::string RefusalWriter::advise(Draft& draft) {
                     .is_accelerator = device_.current_stream().has_value(),
                     .offloads = settings.offloading.destination != nullptr,
                     .offloads_models = settings.offloading.covers_models,
-                    .has_recomputed = slowdown_.lost() > 0});
+                    .has_recomputed = slowdown_.lost() > 0,
+                    .is_exact = settings.exact && settings.tiles});
   draft.explanation.suggested_limit_bytes = advice.limit;
   return std::move(advice.text);
 }

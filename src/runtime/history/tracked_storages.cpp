@@ -69,6 +69,20 @@ void TrackedStorages::keep_all(const std::vector<engine::Value*>& values, Verdic
   }
 }
 
+void TrackedStorages::keep_dead(engine::Value& value) {
+  engine::Residency& residency = engine_.residency();
+  residency.lock(value);
+  const auto unlock = c10::make_scope_exit([&] { residency.unlock(value); });
+  while (!value.is_external() && !(value.is_resident() && engine_.transfers().await_store(value)))
+    ledger_.off_the_record([&] { engine_.restore(value); });
+  if (value.is_external()) return;  // Another thread has been quicker.
+  c10::Storage storage(c10::Storage::use_byte_size_t(), value.bytes,
+                       std::move(Slot::of(value).buffer()), c10::GetAllocator(device_.id().type()),
+                       /*resizable=*/true);
+  engine_.keep_dead(value);
+  held_.hold_kept(value, std::move(storage));
+}
+
 void TrackedStorages::keep_in_place(engine::Value& value, Verdict reason) {
   // What was computed from it must not read the bytes that a running kernel is writing.
   if (value.is_being_overwritten() && !value.consumers.empty())

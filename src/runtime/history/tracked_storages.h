@@ -49,6 +49,8 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
   // Keeps the storages of these live values, in order. It passes over any that is evicted and needs
   // suspended weights.
   void keep_all(const std::vector<engine::Value*>& values, Verdict reason = Verdict::kKept);
+  // Keeps a value that the program has dropped, and that history reads.
+  void keep_dead(engine::Value& value);
 
   // The same for resident values that are not being stored. These never free the lock.
   void keep_in_place(engine::Value& value, Verdict reason = Verdict::kKept);

@@ -32,6 +32,36 @@ bool InputGuard::is_copying_better(const std::vector<engine::Value*>& written) {
          limiter_.make_room_for_copy(bytes);
 }
 
+// The result of a split product may be far larger than the device, as when a loop still holds its
+// logits during the update. So it stays evicted: its narrow input is kept, and its weight is
+// copied.
+void InputGuard::keep_sources_of_split_results(
+    c10::function_ref<std::vector<engine::Value*>()> find_written) {
+  if (engine_.counters().split_ops == 0) return;
+  std::vector<engine::Value::Handle> sources;
+  for (engine::Value* dependent : nearest_live_dependents(find_written())) {
+    for (const engine::Value* source : engine_.tiling().find_sources_if_split(*dependent)) {
+      if (source->producer != nullptr) sources.push_back(source->handle());
+    }
+  }
+  for (const engine::Value::Handle handle : sources) {
+    engine::Value* source = engine_.graph().find(handle);
+    if (source == nullptr || source->producer == nullptr) continue;
+    source->is_live() ? storages_.keep_all({source}, Verdict::kOutlivedWeight)
+                      : storages_.keep_dead(*source);
+  }
+}
+
+std::vector<engine::Value*> InputGuard::find_dependents_to_keep(
+    std::vector<engine::Value*> written) const {
+  std::vector<engine::Value*> dependents = nearest_live_dependents(std::move(written));
+  if (engine_.counters().split_ops == 0) return dependents;
+  std::erase_if(dependents, [&](engine::Value* dependent) {
+    return !engine_.tiling().find_sources_if_split(*dependent).empty();
+  });
+  return dependents;
+}
+
 void InputGuard::protect_history(Storages storages, Verdict reason) {
   if (!find_held(storages).empty()) copy_or_keep(storages, reason);
   for (const c10::StorageImpl* storage : storages) checks_.before_write(*storage);
@@ -40,8 +70,9 @@ void InputGuard::protect_history(Storages storages, Verdict reason) {
 void InputGuard::copy_or_keep(Storages storages, Verdict reason) {
   // Keeping would repeat a replay that has stalled, and that might then write again.
   const bool may_replay = kernels_.await_replays(storages);
+  if (may_replay) keep_sources_of_split_results([&] { return find_held(storages); });
   if (may_replay && !is_copying_better(find_held(storages))) {
-    storages_.keep_all(nearest_live_dependents(find_held(storages)), reason);
+    storages_.keep_all(find_dependents_to_keep(find_held(storages)), reason);
     kernels_.await_replays(storages);
   }
   for (const c10::StorageImpl* storage : storages) {
@@ -62,7 +93,8 @@ c10::SmallVector<c10::StorageImpl*, 4> InputGuard::free_from_history(Storages co
     return values;
   };
   if (!find_read().empty() && kernels_.await_replays(constants)) {
-    storages_.keep_all(nearest_live_dependents(find_read()), Verdict::kOutlivedWeight);
+    keep_sources_of_split_results(find_read);
+    storages_.keep_all(find_dependents_to_keep(find_read()), Verdict::kOutlivedWeight);
   }
   c10::SmallVector<c10::StorageImpl*, 4> needed;
   for (c10::StorageImpl* storage : constants) {

@@ -10,9 +10,9 @@ namespace dtr::runtime {
 // Members may free the lock.
 class InputGuard {
  public:
-  InputGuard(const engine::Engine& engine, device::Device& device,
-             checkpoint_tensor::HeldInputs& held, RunningKernels& kernels,
-             TrackedStorages& storages, Limiter& limiter, InputChecks& checks)
+  InputGuard(engine::Engine& engine, device::Device& device, checkpoint_tensor::HeldInputs& held,
+             RunningKernels& kernels, TrackedStorages& storages, Limiter& limiter,
+             InputChecks& checks)
       : engine_(engine), device_(device), held_(held), kernels_(kernels), storages_(storages),
         limiter_(limiter), checks_(checks) {}
 
@@ -29,10 +29,12 @@ class InputGuard {
 
  private:
   std::vector<engine::Value*> find_held(Storages storages);
+  std::vector<engine::Value*> find_dependents_to_keep(std::vector<engine::Value*> written) const;
+  void keep_sources_of_split_results(c10::function_ref<std::vector<engine::Value*>()> find_written);
   void copy_or_keep(Storages storages, Verdict reason);
   bool is_copying_better(const std::vector<engine::Value*>& written);
 
-  const engine::Engine& engine_;
+  engine::Engine& engine_;
   device::Device& device_;
   checkpoint_tensor::HeldInputs& held_;
   RunningKernels& kernels_;

@@ -5,6 +5,16 @@
 
 namespace dtr::runtime {
 
+namespace {
+
+void mark_as_state(CheckpointStorage& storage, bool is_gradient) {
+  storage.becomes_offloadable = CheckpointStorage::Offloadable::kAfterLoans;
+  storage.offloading_thread = std::this_thread::get_id();
+  storage.is_offloaded_gradient = is_gradient;
+}
+
+}  // namespace
+
 void ModelState::begin_step() {
   joined_sizes_.clear();
   if (std::exchange(has_new_leaves_, false)) offloadables_.convert_all_allowed();
@@ -59,11 +69,15 @@ void ModelState::convert(const Call& call, const Circumstances& at, Verdict verd
     // The result holds the storage, and a further reference would look like a stranger's.
     CheckpointStorage& storage = *make_checkpoint_tensor(result, results, storages_).get();
     result.storage = &storage;
-    storage.becomes_offloadable = CheckpointStorage::Offloadable::kAfterLoans;
-    storage.offloading_thread = std::this_thread::get_id();
-    storage.is_offloaded_gradient = verdict == Verdict::kGradient;
+    mark_as_state(storage, /*is_gradient=*/verdict == Verdict::kGradient);
     convert_once_settled(storage, call, at);
   }
+}
+
+void ModelState::expect_gradient(const Call& call, CheckpointStorage& storage,
+                                 std::int64_t elements) {
+  if (applies_to(call, Verdict::kGradient) && trained_sizes_.count(elements) != 0)
+    mark_as_state(storage, /*is_gradient=*/true);
 }
 
 // A custom kernel may still be using the storage on a stream of its own. Its node of the backward
@@ -81,8 +95,9 @@ void ModelState::convert_settled() {
   offloadables_.convert_living(std::exchange(unsettled_, {}));
 }
 
-void ModelState::on_outlived_weight(CheckpointStorage& storage) {
-  if (engine_.link().is_open()) outliving_.push_back(checkpoint_tensor::weak_reference_to(storage));
+void ModelState::convert_soon(CheckpointStorage& storage) {
+  if (engine_.link().is_open())
+    to_convert_.push_back(checkpoint_tensor::weak_reference_to(storage));
 }
 
 void ModelState::after_call(const Call& call, const Circumstances& at) {
@@ -92,7 +107,7 @@ void ModelState::after_call(const Call& call, const Circumstances& at) {
     offloadables_.on_new_data(call.tensors[0].impl());
   if (at.position.extends_graph) note_joined_weights(call);
   offloadables_.convert_new_data();
-  if (!outliving_.empty()) offloadables_.convert_living(std::exchange(outliving_, {}));
+  if (!to_convert_.empty()) offloadables_.convert_living(std::exchange(to_convert_, {}));
   if (!scopes_.settings().offloading.covers_models) return;
   page_out_what_was_loaded(call, scopes_.settings());
   if (at.position.extends_graph) allow_trained_leaves(call);

@@ -39,8 +39,11 @@ class ModelState {
   void forget_decision() { decided_for_ = 0; }
   bool do_gradients_leave() const { return gradients_leave_; }
 
-  // The storage can no longer be recomputed, as when it holds an average of the weights.
-  void on_outlived_weight(CheckpointStorage& storage);
+  // The storage can no longer be recomputed. It holds an average of the weights or the like, or a
+  // gradient that has been expected.
+  void convert_soon(CheckpointStorage& storage);
+  // For a gradient that is recorded, but is soon to be kept; see Note [Riders].
+  void expect_gradient(const Call& call, CheckpointStorage& storage, std::int64_t elements);
 
   // Whether an update is running whose state may be offloaded.
   bool is_making_state() const;
@@ -74,7 +77,7 @@ class ModelState {
   Offloadables& offloadables_;
   ska::flat_hash_set<std::int64_t> trained_sizes_;  // In elements, as of the last backward pass.
   ska::flat_hash_set<std::int64_t> joined_sizes_;
-  std::vector<Offloadables::WeakStorage> outliving_;
+  std::vector<Offloadables::WeakStorage> to_convert_;
   std::vector<Offloadables::WeakStorage> unsettled_;
   const void* unsettled_node_ = nullptr;
   bool gradients_leave_ = true;

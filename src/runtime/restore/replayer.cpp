@@ -1,6 +1,7 @@
 #include "runtime/restore/replayer.h"
 
 #include <chrono>
+#include <ranges>
 #include <utility>
 
 #include "device/profiler_range.h"
@@ -12,6 +13,14 @@ namespace dtr::runtime {
 
 using checkpoint_tensor::Slot;
 using replay::Recipe;
+
+namespace {
+
+auto riding(const engine::TiledRun& run) {
+  return run.riders | std::views::filter([](const auto& rider) { return rider.value != nullptr; });
+}
+
+}  // namespace
 
 bool Replayer::replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs,
                       const engine::TiledRun* tiles) {
@@ -44,11 +53,16 @@ bool Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
   detour.rejoin();
   if (running.is_spoiled()) return false;
 
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    engine::Value* value = outputs[i].value;
-    if (value == nullptr || !value->needs_replay()) continue;
-    device_.note_own_use(made.results[i], /*writes=*/true);
-    Slot::of(*value).buffer() = std::move(made.results[i]);
+  auto buffer = made.results.begin();
+  const auto fill = [&](engine::Value* value) {
+    c10::DataPtr& result = *buffer++;
+    if (value == nullptr || !value->needs_replay()) return;
+    device_.note_own_use(result, /*writes=*/true);
+    Slot::of(*value).buffer() = std::move(result);
+  };
+  for (const engine::ReplayOutput& output : outputs) fill(output.value);
+  if (tiles != nullptr) {
+    for (const auto& rider : riding(*tiles)) fill(rider.value);
   }
   costs_.add(op, made.time, /*is_tiled=*/tiles != nullptr);
   return true;
@@ -120,15 +134,19 @@ Replayer::Outputs Replayer::replay_whole(const engine::Operator& op, FlightInput
 Replayer::Outputs Replayer::replay_by_tiles(const engine::Operator& op, const engine::TiledRun& run,
                                             FlightInputs& inputs) {
   const OperatorRecipe& recipe = row_recipe_of(op);
-  const auto [results, time] = run_chain(recipe, inputs.view_or_stream(op, run), run, inputs,
-                                         op.outputs[0].bytes, TileChain::Writes::kToACopy);
+  const auto [results, time] =
+      run_chain(recipe, inputs.view_or_stream(op, run), run, inputs,
+                op.rows.narrow_bytes > 0 ? 0 : op.outputs[0].bytes, TileChain::Writes::kToACopy);
   Outputs made{.time = time};
-  for (std::size_t i = 0; i < op.outputs.size(); ++i) {
-    c10::StorageImpl& result =
-        *results[std::max(recipe.results[i], 0)].storage().unsafeGetStorageImpl();
-    DTR_REQUIRE(std::cmp_equal(result.nbytes(), op.outputs[i].bytes));
+  const auto take = [&](const at::Tensor& tensor, Bytes bytes) {
+    c10::StorageImpl& result = *tensor.storage().unsafeGetStorageImpl();
+    DTR_REQUIRE(std::cmp_equal(result.nbytes(), bytes));
     made.results.push_back(take_buffer_of(result));
-  }
+  };
+  for (std::size_t i = 0; i < op.outputs.size(); ++i)
+    take(results[0][std::max(recipe.results[i], 0)], op.outputs[i].bytes);
+  auto of_rider = results.begin();
+  for (const auto& rider : riding(run)) take((*++of_rider)[0], rider.producer->outputs[0].bytes);
   return made;
 }
 
@@ -150,32 +168,44 @@ Replayer::Timed<std::vector<at::Tensor>> Replayer::run_first_by_tiles(const Oper
       run_chain(call, list_inputs(inputs), run, inputs, fresh_bytes, TileChain::Writes::kInPlace);
   if (!running.is_spoiled()) check_streamed_inputs(run);
   costs_.add_tiled_call(call.module);
-  return made;
+  return {std::move(made.results[0]), made.time};
 }
 
 // Runs the streamed values' producers and then `last`, a tile at a time.
-Replayer::Timed<std::vector<at::Tensor>> Replayer::run_chain(
+Replayer::Timed<std::vector<RowCall::Tensors>> Replayer::run_chain(
     const OperatorRecipe& last, std::vector<TileChain::Input> last_inputs,
     const engine::TiledRun& run, FlightInputs& inputs, Bytes fresh_bytes,
     TileChain::Writes writes) {
   TileChain chain(device_, run.scratch_bytes);
-  for (const auto& [value, producer] : run.streamed) {
-    chain.add(row_recipe_of(*producer), inputs.view_or_stream(*producer, run),
-              producer->outputs[0].bytes);
+  for (const engine::TiledRun::Streamed& streamed : run.streamed) {
+    const engine::Operator& op = *streamed.producer;
+    // What a call writes in place is its first result.
+    chain.add_streamed(row_recipe_of(op), inputs.view_or_stream(op, run),
+                       std::max(Recipe::of(op).results[streamed.output], 0),
+                       op.outputs[streamed.output].bytes);
   }
-  const int last_call = chain.add(last, std::move(last_inputs), fresh_bytes);
+  chain.add_reader(last, std::move(last_inputs), fresh_bytes);
+  for (const auto& rider : riding(run))
+    chain.add_reader(row_recipe_of(*rider.producer), inputs.view_or_stream(*rider.producer, run),
+                     0);
   inputs.has_viewed_all = true;
-  limiter_.reserve((run.donor != nullptr ? 0 : fresh_bytes) + run.scratch_bytes, last.name());
+  limiter_.reserve((run.donor != nullptr ? 0 : fresh_bytes) + run.narrow_bytes + run.scratch_bytes,
+                   last.name());
 
-  std::vector<at::Tensor> results;
+  std::vector<RowCall::Tensors> results;
   {
     const locking::Unlocked unlocked;
     const device::RecomputeRange range(last.name(), device_.id());
-    run_unseen(last, [&] { results = chain.run(inputs.release_buffer(run.donor), writes); });
+    run_unseen(last,
+               [&] { results = chain.run(inputs.release_buffer(run.donor), fresh_bytes, writes); });
   }
-  for (int call = 0; call < last_call; ++call)
-    costs_.add(*run.streamed[call].producer, chain.time_of(call), /*is_tiled=*/true);
-  return {std::move(results), chain.time_of(last_call)};
+  std::size_t call = 0;
+  for (const engine::TiledRun::Streamed& streamed : run.streamed)
+    costs_.add(*streamed.producer, chain.time_of(call++), /*is_tiled=*/true);
+  const engine::Nanos time = chain.time_of(call++);
+  for (const auto& rider : riding(run))
+    costs_.add(*rider.producer, chain.time_of(call++), /*is_tiled=*/true);
+  return {std::move(results), time};
 }
 
 c10::DataPtr Replayer::take_buffer_of(c10::StorageImpl& result) {
@@ -185,6 +215,7 @@ c10::DataPtr Replayer::take_buffer_of(c10::StorageImpl& result) {
 
 void Replayer::check_streamed_inputs(const engine::TiledRun& run) {
   for (const engine::TiledRun::Streamed& streamed : run.streamed) checks_.check(*streamed.producer);
+  for (const auto& rider : riding(run)) checks_.check(*rider.producer);
 }
 
 }  // namespace dtr::runtime

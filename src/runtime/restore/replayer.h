@@ -32,7 +32,7 @@ class Replayer final : public engine::Kernels {
                                                     Bytes fresh_bytes);
 
  private:
-  // By output of the operator.
+  // By output of the operator, and then by rider that has a value.
   using Outputs = Timed<std::vector<c10::DataPtr>>;
 
   bool replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs,
@@ -44,10 +44,11 @@ class Replayer final : public engine::Kernels {
   Outputs replay_whole(const engine::Operator& op, FlightInputs& inputs);
   Outputs replay_by_tiles(const engine::Operator& op, const engine::TiledRun& run,
                           FlightInputs& inputs);
-  Timed<std::vector<at::Tensor>> run_chain(const OperatorRecipe& last,
-                                           std::vector<TileChain::Input> last_inputs,
-                                           const engine::TiledRun& run, FlightInputs& inputs,
-                                           Bytes fresh_bytes, TileChain::Writes writes);
+  // Its results are those of `last`, and then each rider's.
+  Timed<std::vector<RowCall::Tensors>> run_chain(const OperatorRecipe& last,
+                                                 std::vector<TileChain::Input> last_inputs,
+                                                 const engine::TiledRun& run, FlightInputs& inputs,
+                                                 Bytes fresh_bytes, TileChain::Writes writes);
   c10::DataPtr take_buffer_of(c10::StorageImpl& result);
   void check_streamed_inputs(const engine::TiledRun& run);
 

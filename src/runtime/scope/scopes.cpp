@@ -66,6 +66,7 @@ void Scopes::update_statistics(bool in_late_backward) {
     stats.planned_steps += now.planned_steps - reported_.planned_steps;
     stats.retries += unreported_.retries;
     stats.tiled_ops += now.tiled_ops - reported_.tiled_ops;
+    stats.split_ops += now.split_ops - reported_.split_ops;
     stats.offloaded_bytes += now.offloaded_bytes - reported_.offloaded_bytes;
     stats.transfer_wait_seconds += unreported_.transfer_wait_seconds;
     stats.recompute_seconds += unreported_.recompute_seconds;

@@ -41,6 +41,7 @@ struct Scope {
     std::int64_t count = 0;
     engine::Nanos time = 0;
     std::int64_t tiled = 0;  // First runs too.
+    std::int64_t split = 0;  // First runs only.
   };
   std::shared_ptr<const Snapshot> snapshot;
   std::unordered_map<std::string_view, Replays> replays;  // By module.

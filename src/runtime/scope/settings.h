@@ -28,6 +28,7 @@ struct Settings {
   const cost::Profile* profile = &cost::find_profile(cost::kDefaultProfile);
   bool replay_nondeterministic = false;
   bool tiles = true;
+  bool exact = true;
   Offloading offloading;
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/core/Reduction.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/nll_loss_forward.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <future>
@@ -24,10 +25,34 @@ constexpr int kIgnoredLabel = 4;
 
 RowLayout layout_of(const OperatorRecipe& recipe) {
   std::optional<RowLayout> layout =
-      RowLayout::find(*operators::find_row_rule(recipe.name()), recipe.tensors, recipe.arguments,
-                      recipe.device(), recipe.threads());
+      RowLayout::find(*operators::find_row_rule(recipe.handle()), recipe.tensors, recipe.arguments,
+                      recipe.device(), recipe.threads(), recipe.block_rows);
   DTR_REQUIRE(layout.has_value());
   return std::move(*layout);
+}
+
+// A library chooses its kernel by strides and alignment too, and those of a tile depend on whether
+// it was streamed.
+at::Tensor packed(const at::Tensor& tile) {
+  const std::uintptr_t alignment = tile.is_cpu() ? 64 : 256;
+  const bool is_packed = tile.is_contiguous() && tile.stride(0) == tile.numel() / tile.size(0) &&
+                         reinterpret_cast<std::uintptr_t>(tile.const_data_ptr()) % alignment == 0;
+  return is_packed ? tile : tile.clone(at::MemoryFormat::Contiguous);
+}
+
+// In the kernel's order of roundings. The kernel itself would divide by the size of the tile.
+at::Tensor gradient_of_mean_squared_error(const RowCall::Tensors& tiles, std::int64_t terms) {
+  const at::Tensor factor =
+      at::scalar_tensor(2.0 / static_cast<double>(terms), tiles[1].scalar_type());
+  return tiles[1].sub(tiles[2]).mul_(factor.item()).mul_(tiles[0]).contiguous();
+}
+
+// The real kernel reduces the rows' losses, so that it adds them in its own order.
+std::tuple<at::Tensor, at::Tensor> reduce_losses(const at::Tensor& losses,
+                                                 const at::Tensor& ignored,
+                                                 std::int64_t reduction) {
+  return at::nll_loss_forward(losses.neg().view({-1, 1}), ignored.to(at::kLong), std::nullopt,
+                              reduction, /*ignore_index=*/1);
 }
 
 }  // namespace
@@ -63,7 +88,15 @@ RowCall::Tensors RowCall::run(RowRange piece, Tensors tiles) const {
     return {at::zeros({piece.size(), layout_.width},
                       at::TensorOptions(recipe_.device()).dtype(recipe_.tensors[0].type))};
   }
-  return call_kernel(std::move(tiles), piece.size());
+  if (!layout_.is_split()) return call_kernel(std::move(tiles), piece.size());
+  const at::Tensor written = is_in_place_ ? tiles[0] : at::Tensor();
+  for (std::size_t i = 0; i < tiles.size(); ++i) {
+    if (layout_.has_rows(i)) tiles[i] = packed(tiles[i]);
+  }
+  if (layout_.sum_sizes && layout_.rule->reduction == RowRule::kAbsent) return tiles;
+  Tensors results = call_kernel(std::move(tiles), piece.size());
+  if (is_in_place_) written.copy_(results[0]);
+  return results;
 }
 
 RowCall::Tensors RowCall::call_kernel(Tensors tiles, std::int64_t rows, bool is_widened) const {
@@ -73,8 +106,17 @@ RowCall::Tensors RowCall::call_kernel(Tensors tiles, std::int64_t rows, bool is_
     const std::int64_t dim = stack[rule.dim].toInt();
     if (dim != -1 && dim != std::ssize(layout_.leading)) return {tiles[0].clone()};
   }
-  for (std::size_t i = 0; i < tiles.size(); ++i)
-    replay::put_tensor(stack, recipe_.tensors[i].place, std::move(tiles[i]));
+  if (rule.mean_of_loss != RowRule::kAbsent &&
+      stack[rule.mean_of_loss].toInt() == at::Reduction::Mean) {
+    const std::int64_t terms = layout_.rows * layout_.width;
+    if (!layout_.is_split()) return {gradient_of_mean_squared_error(tiles, terms)};
+    tiles[0] = tiles[0].div(terms);
+    stack[rule.mean_of_loss] = at::Reduction::Sum;
+  }
+  for (std::size_t i = 0; i < tiles.size(); ++i) {
+    replay::put_tensor(stack, recipe_.tensors[i].place,
+                       rule.is_batched ? tiles[i].unsqueeze(0) : std::move(tiles[i]));
+  }
   if (rule.dim != RowRule::kAbsent) {
     stack[rule.dim] =
         stack[rule.dim].isList() ? c10::IValue(std::vector<std::int64_t>{1}) : c10::IValue(1);
@@ -83,29 +125,51 @@ RowCall::Tensors RowCall::call_kernel(Tensors tiles, std::int64_t rows, bool is_
     stack[rule.rows_from] = std::vector<std::int64_t>{rows, layout_.width};
   }
   if (rule.kind == Kind::kLoss) stack[kReduction] = at::Reduction::None;
+  if (rule.reduction != RowRule::kAbsent) stack[rule.reduction] = at::Reduction::None;
   if (is_widened && rule.type != RowRule::kAbsent) stack[rule.type] = at::kFloat;
   recipe_.run_kernel(stack);
 
   Tensors results;
   replay::for_each_tensor(stack, [&](const at::Tensor& result, replay::Place) {
-    results.push_back(result.contiguous());
+    results.push_back((rule.is_batched ? result.squeeze(0) : result).contiguous());
   });
   if (rule.kind == Kind::kLoss) results.resize(1);
   return results;
 }
 
-// The real kernel reduces the rows' losses, so that it adds them in its own order.
-RowCall::Tensors RowCall::finish(Tensors gathered, const at::Tensor& labels) const {
-  if (layout_.rule->kind != Kind::kLoss) return gathered;
-  const at::Tensor ignored =
-      labels.to(at::kLong).eq(recipe_.arguments[kIgnoredLabel].toInt()).to(at::kLong);
-  auto [loss, count] =
-      at::nll_loss_forward(gathered[0].neg().view({-1, 1}), ignored, std::nullopt,
-                           recipe_.arguments[kReduction].toInt(), /*ignore_index=*/1);
-  return {std::move(loss), std::move(count)};
+RowCall::Tensors RowCall::finish(Tensors gathered, const Tensors& whole_arguments) const {
+  const RowRule& rule = *layout_.rule;
+  if (rule.reduction != RowRule::kAbsent) {
+    const std::int64_t reduction = recipe_.arguments[rule.reduction].toInt();
+    if (reduction == at::Reduction::None) return gathered;
+    return {reduction == at::Reduction::Mean ? gathered[0].mean() : gathered[0].sum()};
+  }
+  if (rule.kind != Kind::kLoss) return gathered;
+  const std::int64_t reduction = recipe_.arguments[kReduction].toInt();
+  const at::Tensor labels = whole_arguments[0].to(at::kLong);
+  const at::Tensor ignored = labels.eq(recipe_.arguments[kIgnoredLabel].toInt());
+  if (whole_arguments.size() == 1 || reduction == at::Reduction::None) {
+    auto [loss, count] = reduce_losses(gathered[0], ignored, reduction);
+    return {std::move(loss), std::move(count)};
+  }
+  const at::Tensor weights = whole_arguments[1].index_select(0, labels.masked_fill(ignored, 0));
+  const auto add_up = [&](const at::Tensor& terms) {
+    return terms.masked_fill(ignored, 0).sum(c10::promoteTypes(terms.scalar_type(), at::kFloat));
+  };
+  const at::Tensor total = add_up(weights);
+  at::Tensor loss = add_up(gathered[0]);
+  if (reduction == at::Reduction::Mean) loss.div_(total);
+  return {loss.to(weights.scalar_type()), total.to(weights.scalar_type())};
 }
 
 RowCall::Tensors RowCall::probe() const {
+  if (layout_.rule->kind == Kind::kProduct || (layout_.sum_sizes && layout_.rule->adds_up)) {
+    const int named = layout_.rule->type;
+    const c10::ScalarType type = named != RowRule::kAbsent && !recipe_.arguments[named].isNone()
+                                     ? recipe_.arguments[named].toScalarType()
+                                     : recipe_.tensors[0].type.toScalarType();
+    return {at::zeros({1, layout_.result_width}, at::TensorOptions(recipe_.device()).dtype(type))};
+  }
   const RowRange piece{layout_.window.begin, layout_.window.begin + layout_.least_rows};
   Tensors sample;
   for (std::size_t i = 0; i < recipe_.tensors.size(); ++i) {

@@ -22,11 +22,11 @@ class RowCall {
   bool is_in_place() const { return is_in_place_; }
 
   // `tiles` are laid out as RowLayout::tile_of says. Each result has a row for each of the piece's.
+  // For a call that adds up across rows they are its terms, or its two factors.
   Tensors run(RowRange piece, Tensors tiles) const;
-  // Turns those results, gathered for all rows, into the call's. Only a loss needs `labels`.
-  Tensors finish(Tensors gathered, const at::Tensor& labels) const;
-  // For a loss, the index of its labels among the recipe's tensors.
-  static constexpr std::size_t kLabels = 1;
+  // Turns those results, gathered for all rows, into the call's. A loss with labels needs those,
+  // and any weights of its classes.
+  Tensors finish(Tensors gathered, const Tensors& whole_arguments) const;
 
   // The results of run() for a few made-up rows. It throws what the call itself would, unless that
   // depends on the tensors' values.

@@ -142,6 +142,7 @@ class Comparison {
           std::min(layout_.pieces_for({row, row + 1}).front().size(), compared_rows - first);
       const Tensors part = run(sample, first, count);
       for (std::size_t i = 0; i < whole.size(); ++i) {
+        if (whole[i].numel() == 0) continue;  // Such as a buffer that only the CPU fills.
         if (!bytes(whole[i].narrow(0, first, count)).equal(bytes(part[i]))) return false;
       }
       first += count;
@@ -160,7 +161,7 @@ bool adds_up_in_place(const RowCall& call) {
   const RowRule& rule = *call.layout().rule;
   const c10::ScalarType type = recipe.tensors[0].type.toScalarType();
   const bool is_converted =
-      recipe.device().is_cpu() && c10::isReducedFloatingType(type) && rule.widens_input_on_cpu;
+      recipe.device().is_cpu() && c10::isReducedFloatingType(type) && rule.is_mean;
   return rule.adds_up && recipe.arguments[rule.type].isNone() && c10::isFloatingType(type) &&
          !is_converted;
 }
@@ -176,7 +177,7 @@ bool hides_its_sum(const RowCall& call) {
 
 bool has_same_bits_by_rows(const RowCall& call) {
   const OperatorRecipe& recipe = call.recipe();
-  if (recipe.device().is_meta()) return true;
+  if (recipe.device().is_meta() || call.layout().is_split()) return true;
   const std::size_t key = key_of(recipe.name(), call.layout(), recipe.tensors, recipe.device());
   if (const auto known = find_outcome(key)) return *known;
   const Comparison comparison(call, /*is_widened=*/false);

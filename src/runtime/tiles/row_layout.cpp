@@ -55,24 +55,43 @@ bool is_plain_option(const c10::IValue& value, c10::Device device) {
 std::optional<RowLayout> RowLayout::find(const RowRule& rule,
                                          std::span<const TensorArgument> tensors,
                                          std::span<const c10::IValue> arguments, c10::Device device,
-                                         int threads) {
+                                         int threads, std::int64_t block_rows) {
   RowLayout layout;
   layout.rule = &rule;
-  layout.threads_ = rule.has_scalar_tail && device.is_cpu() ? threads : 0;
-  if (tensors.empty() || !layout.find_shape(tensors, arguments)) return std::nullopt;
-  const bool slices_rows =
-      rule.kind == Kind::kSliceBackward &&
-      !names_last_dimension(arguments[rule.dim], std::ssize(layout.leading) + 1);
-  if (slices_rows) {
-    if (!layout.add_sliced_gradient(tensors[0], arguments)) return std::nullopt;
-  } else {
-    if (!std::ranges::all_of(tensors,
-                             [&](const TensorArgument& one) { return layout.add_operand(one); }))
+  layout.block_rows = block_rows;
+  layout.threads_ = rule.has_scalar_tail && device.is_cpu() && block_rows == 0 ? threads : 0;
+  const auto is_plain = [&](const c10::IValue& value) { return is_plain_option(value, device); };
+  if (tensors.empty() || !std::ranges::all_of(arguments, is_plain)) return std::nullopt;
+  if (rule.kind == Kind::kProduct) {
+    if (!layout.is_split() || !layout.add_factors(tensors)) return std::nullopt;
+  } else if (!layout.find_shape(tensors, arguments)) {
+    return std::nullopt;
+  } else if (rule.kind == Kind::kSliceBackward &&
+             !names_last_dimension(arguments[rule.dim], std::ssize(layout.leading) + 1)) {
+    if (layout.is_split() || !layout.add_sliced_gradient(tensors[0], arguments))
       return std::nullopt;
-    layout.merge_dimensions();
+  } else if (!layout.add_operands(tensors) || (layout.is_summed_across_rows(arguments) &&
+                                               !layout.add_target_of_sum(tensors[0], arguments))) {
+    return std::nullopt;
   }
-  if (!layout.keeps_the_bits(device, arguments)) return std::nullopt;
+  if (layout.merged_.empty()) layout.merge_dimensions();
+  if (layout.merged_.empty()) return std::nullopt;
+  layout.least_rows = device.is_cpu() ? kLeastRowsOnCpu : kLeastRowsOnAccelerator;
+  if (layout.is_split()) layout.least_rows = 1;
+  if (!layout.is_split() && !layout.keeps_the_bits(device, arguments)) return std::nullopt;
   return layout;
+}
+
+// An exact loss gathers its terms first, and adds them up whole.
+bool RowLayout::is_summed_across_rows(std::span<const c10::IValue> arguments) const {
+  if (rule->reduction != RowRule::kAbsent)
+    return is_split() && arguments[rule->reduction].toInt() != at::Reduction::None;
+  return rule->adds_up && (rule->dim == RowRule::kAbsent ||
+                           !names_last_dimension(arguments[rule->dim], std::ssize(leading) + 1));
+}
+
+bool RowLayout::add_operands(std::span<const TensorArgument> tensors) {
+  return std::ranges::all_of(tensors, [&](const TensorArgument& one) { return add_operand(one); });
 }
 
 bool RowLayout::find_shape(std::span<const TensorArgument> tensors,
@@ -97,7 +116,7 @@ bool RowLayout::find_shape(std::span<const TensorArgument> tensors,
   if (leading.size() < 2 ||
       std::ranges::any_of(leading, [](std::int64_t size) { return size < 1; }))
     return false;
-  if (rule->kind == Kind::kAlongRows && rule->dim != RowRule::kAbsent &&
+  if (rule->kind == Kind::kAlongRows && rule->dim != RowRule::kAbsent && !rule->adds_up &&
       !names_last_dimension(arguments[rule->dim], std::ssize(leading))) {
     return false;
   }
@@ -121,8 +140,9 @@ bool RowLayout::add_operand(const TensorArgument& tensor) {
     return is_elementwise || rule->kind != Kind::kAlongRows;
   if (is_elementwise && sizes.back() != width && sizes.back() != 1) return false;
   if (sizes.size() == 1 && (rule->kind == Kind::kLoss || rule->kind == Kind::kLossBackward)) {
-    // Class weights come after the labels. They would enter the sum in another form.
-    if (tensor.place.argument > rule->rows_from + 1) return rule->kind == Kind::kLossBackward;
+    // Class weights come after the labels. They enter the sum in another form.
+    if (tensor.place.argument > rule->rows_from + 1)
+      return rule->kind == Kind::kLossBackward || is_split();
     if (leading.size() != 1 || sizes[0] != rows) return false;
     operand.role = Operand::Role::kColumn;
     operand.strides[0] = strides[0];
@@ -133,7 +153,8 @@ bool RowLayout::add_operand(const TensorArgument& tensor) {
 
   if (sizes.size() > leading.size() + 1 || !is_in_order(tensor)) return false;
   // Otherwise a sum may go through several rows at once, and add in another order.
-  if (rule->reduces && (strides.back() != 1 || std::ranges::count(strides, 0) > 0)) return false;
+  if (rule->reduces && !is_split() && (strides.back() != 1 || std::ranges::count(strides, 0) > 0))
+    return false;
   operand.role = Operand::Role::kRows;
   const std::size_t missing = leading.size() + 1 - sizes.size();
   for (std::size_t d = 0; d < leading.size(); ++d) {
@@ -191,33 +212,38 @@ void RowLayout::merge_dimensions() {
 }
 
 bool RowLayout::keeps_the_bits(c10::Device device, std::span<const c10::IValue> arguments) {
-  least_rows = device.is_cpu() ? kLeastRowsOnCpu : kLeastRowsOnAccelerator;
-  if (merged_.empty() || window.size() < kLeastPiecesInASegment * least_rows ||
-      !std::ranges::all_of(
-          arguments, [&](const c10::IValue& value) { return is_plain_option(value, device); })) {
+  const bool divides_by_count = rule->mean_of_loss != RowRule::kAbsent &&
+                                arguments[rule->mean_of_loss].toInt() == at::Reduction::Mean;
+  const bool has_one_type = std::ranges::all_of(
+      operands_, [&](const Operand& one) { return one.whole.type == operands_[0].whole.type; });
+  if (window.size() < kLeastPiecesInASegment * least_rows ||
+      (divides_by_count && !(rule->is_squared_error && has_one_type)) ||
+      !std::ranges::all_of(operands_, [&](const Operand& one) { return keeps_its_kernel(one); })) {
     return false;
-  }
-  for (const Operand& operand : operands_) {
-    if (rule->needs_contiguous &&
-        (operand.role != Operand::Role::kRows || merged_.size() > 1 ||
-         operand.strides[0] != width || operand.whole.layout.strides_arrayref().back() != 1))
-      return false;
-    // One number for each segment would look like a scalar, and an integer then skips a rounding.
-    if (rule->kind != Kind::kElementwise || c10::isFloatingType(operand.whole.type.toScalarType()))
-      continue;
-    const bool has_one_column = operand.role == Operand::Role::kRows &&
-                                (operand.whole.layout.sizes_arrayref().back() == 1 ||
-                                 operand.whole.layout.strides_arrayref().back() == 0);
-    if (has_one_column && operand.strides.back() == 0 &&
-        std::ranges::any_of(operand.strides, [](std::int64_t stride) { return stride != 0; })) {
-      return false;
-    }
   }
   if (!device.is_cpu() && rule->kind == Kind::kAlongRows) {
     if (merged_.size() > 1 && width % kElementsThatAlign != 0) return false;
     if (rule->reduces && width >= kWidthOfSplitSums) return false;
   }
   return leaves_no_tail(1) && leaves_no_tail(rows);
+}
+
+// Whether a tile of the operand leads to the same code as the whole of it.
+bool RowLayout::keeps_its_kernel(const Operand& operand) const {
+  if (rule->kind != Kind::kElementwise || operand.role != Operand::Role::kRows) return true;
+  const std::int64_t columns = operand.whole.layout.sizes_arrayref().back();
+  const std::int64_t step = operand.whole.layout.strides_arrayref().back();
+  // Rows that follow each other only within a segment make a contiguous tile of a tensor with gaps.
+  if (rule->needs_contiguous && columns == width && step == 1 && operand.strides.back() == width &&
+      operand.whole.viewed_bytes().size() != rows * width * operand.whole.item_bytes()) {
+    return false;
+  }
+  // One number for each segment would look like a scalar, which may then skip a rounding.
+  const bool looks_like_a_scalar =
+      (columns == 1 || step == 0) && operand.strides.back() == 0 &&
+      std::ranges::any_of(operand.strides, [](std::int64_t stride) { return stride != 0; });
+  return !looks_like_a_scalar ||
+         (c10::isFloatingType(operand.whole.type.toScalarType()) && !rule->has_scalar_tail);
 }
 
 // However PyTorch shares so many elements among its threads, each gets whole vectors.
@@ -243,6 +269,11 @@ c10::SmallVector<RowRange, 2> RowLayout::pieces_for(RowRange wanted) const {
                                                                      : segment + merged_.back())});
       continue;
     }
+    if (is_split()) {
+      const std::int64_t begin = row - (row - segment) % block_rows;
+      pieces.push_back({begin, std::min(begin + block_rows, inside.end)});
+      continue;
+    }
     const std::int64_t end = inside.begin + engine::round_up(wanted.end - inside.begin, least_rows);
     RowRange piece{row - (row - inside.begin) % least_rows, std::min(end, inside.end)};
     if (piece.size() < least_rows) piece.begin -= least_rows;
@@ -266,15 +297,21 @@ TensorArgument RowLayout::tile_of(std::size_t tensor, RowRange piece) const {
   std::int64_t row = piece.begin - window.begin;
   for (std::size_t d = merged_.size(); d-- > 0; row /= merged_[d])
     tile.offset += row % merged_[d] * operand.strides[d];
-  Sizes sizes{piece.size()};
-  Sizes strides{operand.strides.back()};
-  if (operand.role == Operand::Role::kRows) {
+  const bool is_matrix = operand.role == Operand::Role::kMatrixOfBatch;
+  Sizes sizes{is_matrix ? operand.whole.layout.size_at(1) : piece.size()};
+  Sizes strides{is_matrix ? operand.whole.layout.stride_at(1) : operand.strides.back()};
+  if (operand.role != Operand::Role::kColumn) {
     sizes.push_back(operand.whole.layout.sizes_arrayref().back());
     strides.push_back(operand.whole.layout.strides_arrayref().back());
   }
   tile.layout.set_sizes(sizes);
   tile.layout.set_strides(strides);
   return tile;
+}
+
+std::pair<std::int64_t, bool> RowLayout::target_of(RowRange piece) const {
+  const TensorArgument target = tile_of(operands_.size() - 1, piece);
+  return {target.offset, target.layout.stride_at(0) != 0};
 }
 
 }  // namespace dtr::runtime

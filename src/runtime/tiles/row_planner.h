@@ -4,7 +4,8 @@
 // Note [Gradients by rows]
 // Gradients are not recorded, but a loss's must be, to be born evicted. A log has to show the same
 // calls at any limit, so the rule does not ask for room: a large gradient is recorded if its call
-// runs by rows and reads no large plain tensor. That holds from the loss to the first product.
+// runs by rows and reads no large plain tensor. That holds from the loss to the first product,
+// and through the products that are split.
 // Whatever is left of them after the backward pass is kept, as an optimizer expects.
 #pragma once
 
@@ -18,13 +19,16 @@ int gradient_depth_of(const Call& call);
 
 class RowPlanner {
  public:
-  RowPlanner(const engine::Engine& engine, const Scopes& scopes,
-             const checkpoint_tensor::HeldInputs& held, const Limiter& limiter)
+  RowPlanner(engine::Engine& engine, const Scopes& scopes, checkpoint_tensor::HeldInputs& held,
+             const Limiter& limiter)
       : engine_(engine), scopes_(scopes), held_(held), limiter_(limiter) {}
 
-  // Empty if the call must run whole, or is too small to gain. Its result is taken to be
-  // unrecorded.
-  engine::RowInfo describe(const Call& call, const Circumstances& at) const;
+  struct Ways {
+    engine::RowInfo rows;     // Empty if the call must run whole, or is too small to gain.
+    engine::SplitInfo split;  // What splitting it would take, whether or not `rows` says so.
+  };
+  // Its result is taken to be unrecorded. REQUIRES: the operator has a row rule.
+  Ways describe(const Call& call, const Circumstances& at) const;
   bool is_gradient_worth_recording(const Call& call, const Circumstances& at,
                                    const engine::RowInfo& rows) const;
   // Fills in what depends on the verdict, and on Argument::input.
@@ -33,10 +37,11 @@ class RowPlanner {
 
  private:
   bool may_be_large(const Call& call) const;
+  engine::RowInfo decide_on_split(const engine::SplitInfo& split) const;
 
-  const engine::Engine& engine_;
+  engine::Engine& engine_;
   const Scopes& scopes_;
-  const checkpoint_tensor::HeldInputs& held_;
+  checkpoint_tensor::HeldInputs& held_;
   const Limiter& limiter_;
 };
 

@@ -1,10 +1,10 @@
 #include "runtime/tiles/tile_chain.h"
 
-#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <chrono>
-#include <deque>
+#include <list>
 
 #include "device/raw_tensor.h"
 #include "engine/contract.h"
@@ -17,86 +17,68 @@ using checkpoint_tensor::ByteRange;
 
 // Kernels read in vectors of up to this many bytes, from the first address that allows it.
 constexpr Bytes kRowAlignment = 32;
+// A tile goes after its last reader, so a long chain holds no more of them than this.
+constexpr std::int64_t kMostTilesAtOnce = 12;
+// A round's pieces may reach back by so many rows into the last round's.
+constexpr std::int64_t kOverlappingRows = 64;
 
-const char* bytes_of(const at::Tensor& tensor) {
-  return static_cast<const char*>(tensor.const_data_ptr());
+RowRange rows_that_hold(ByteRange bytes, Bytes row_bytes) {
+  return {bytes.begin / row_bytes, (bytes.end + row_bytes - 1) / row_bytes};
 }
-Bytes row_bytes_of(const at::Tensor& tile) {
-  return static_cast<Bytes>(tile.nbytes()) / tile.size(0);
+
+void join_neighbours(std::vector<RowRange>& ranges) {
+  std::ranges::sort(ranges, {}, &RowRange::begin);
+  std::size_t count = 0;
+  for (const RowRange range : ranges) {
+    if (count > 0 && range.begin <= ranges[count - 1].end) {
+      ranges[count - 1].end = std::max(ranges[count - 1].end, range.end);
+    } else {
+      ranges[count++] = range;
+    }
+  }
+  ranges.resize(count);
 }
+
+class Timing {
+ public:
+  explicit Timing(engine::Nanos& total) : total_(total) {}
+  Timing(const Timing&) = delete;
+  Timing& operator=(const Timing&) = delete;
+  ~Timing() {
+    total_ += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start_).count();
+  }
+
+ private:
+  engine::Nanos& total_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
 
 }  // namespace
 
-at::Tensor lay_out_like(const at::Tensor& tile, const RowLayout& layout, c10::DataPtr buffer,
-                        device::Device& device) {
-  RowLayout::Sizes sizes = layout.leading;
-  if (tile.dim() == 2) sizes.push_back(tile.size(1));
-  c10::Storage storage(c10::Storage::use_byte_size_t(), layout.rows * row_bytes_of(tile),
-                       std::move(buffer), c10::GetAllocator(device.id().type()),
-                       /*resizable=*/true);
-  auto whole = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::computeDispatchKey(tile.scalar_type(), c10::kStrided, device.id()),
-      tile.dtype());
-  whole.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  return whole;
-}
-
-// Puts the tiles of the last call together. Those for a donated buffer wait until no later tile
-// needs what they overwrite, which is at once unless the rows have shifted.
-class TileChain::Gatherer {
- public:
-  Gatherer(const RowLayout& layout, device::Device& device, c10::DataPtr donated)
-      : layout_(layout), device_(device), donated_(std::move(donated)) {}
-
-  // `free_prefix` is how many bytes of the first result may be written by now.
-  void add(RowRange piece, const RowCall::Tensors& tiles, Bytes free_prefix) {
-    if (results.empty()) make_results(tiles);
-    waiting_.emplace_back(piece, tiles[0]);
-    for (std::size_t i = 1; i < tiles.size(); ++i) write(results[i], piece, tiles[i]);
-    for (; !waiting_.empty(); waiting_.pop_front()) {
-      const auto& [rows, tile] = waiting_.front();
-      if (rows.end * row_bytes_of(tile) > free_prefix) break;
-      write(results[0], rows, tile);
-    }
+void TileChain::add_reader(const OperatorRecipe& recipe, std::vector<Input> inputs,
+                           Bytes result_bytes) {
+  for (const Input& input : inputs) {
+    if (input.call != Input::kNoCall) calls_[input.call].last_reader = calls_.size();
   }
-
-  RowCall::Tensors results;
-
- private:
-  void make_results(const RowCall::Tensors& tiles) {
-    for (const at::Tensor& tile : tiles) {
-      const bool takes_donated = results.empty() && donated_.get_context() != nullptr;
-      c10::DataPtr buffer = takes_donated ? std::move(donated_)
-                                          : device_.make_buffer(layout_.rows * row_bytes_of(tile));
-      results.push_back(lay_out_like(tile, layout_, std::move(buffer), device_));
-    }
-  }
-
-  void write(const at::Tensor& result, RowRange piece, const at::Tensor& tile) const {
-    if (device_.id().is_meta()) return;
-    char* target = const_cast<char*>(bytes_of(result)) + piece.begin * row_bytes_of(tile);
-    device::copy_bytes(target, device_.id(), bytes_of(tile), device_.id(),
-                       static_cast<Bytes>(tile.nbytes()));
-  }
-
-  const RowLayout& layout_;
-  device::Device& device_;
-  c10::DataPtr donated_;
-  std::deque<std::pair<RowRange, at::Tensor>> waiting_;
-};
-
-int TileChain::add(const OperatorRecipe& recipe, std::vector<Input> inputs, Bytes result_bytes) {
   const RowCall kernel(recipe);
-  calls_.push_back({kernel, std::move(inputs), result_bytes / kernel.layout().rows});
-  return static_cast<int>(calls_.size()) - 1;
+  calls_.push_back({kernel, std::move(inputs), 0, result_bytes / kernel.layout().rows});
 }
 
-// A tile of each call is alive at once, beside a kernel's result and its workspace.
-std::int64_t TileChain::rows_in_a_tile() const {
-  const RowLayout& layout = calls_.back().kernel.layout();
+void TileChain::add_streamed(const OperatorRecipe& recipe, std::vector<Input> inputs, int result,
+                             Bytes result_bytes) {
+  DTR_REQUIRE(readers().empty());
+  add_reader(recipe, std::move(inputs), result_bytes);
+  calls_[streamed_count_++].result = result;
+}
+
+// The size of any blocks. Else what fits, beside a kernel's result and its workspace.
+std::int64_t TileChain::rows_in_a_round() const {
+  const RowLayout& layout = calls_[streamed_count_].kernel.layout();
   Bytes widest = 1;
+  std::int64_t block_rows = 0;
   for (const Call& call : calls_) {
     const RowLayout& own = call.kernel.layout();
+    block_rows = std::max(block_rows, own.block_rows);
     Bytes item = call.row_bytes / own.width;
     for (const TensorArgument& tensor : call.kernel.recipe().tensors) {
       if (c10::isFloatingType(tensor.type.toScalarType()))
@@ -104,59 +86,173 @@ std::int64_t TileChain::rows_in_a_tile() const {
     }
     widest = std::max(widest, own.rows * own.width * item / layout.rows);
   }
-  const std::int64_t rows = scratch_bytes_ / (std::ssize(calls_) + 2) / widest;
+  const std::int64_t tiles = std::min(std::ssize(calls_) + 2, kMostTilesAtOnce);
+  const std::int64_t rows = block_rows > 0 ? block_rows : scratch_bytes_ / tiles / widest;
   return std::max(rows / layout.least_rows, std::int64_t{1}) * layout.least_rows;
 }
 
-RowRange TileChain::rows_that_hold(const Call& call, ByteRange bytes) {
-  return {bytes.begin / call.row_bytes, (bytes.end + call.row_bytes - 1) / call.row_bytes};
+// They must not overlap, or a call that works in place would write some rows twice.
+std::vector<RowRange> TileChain::find_pieces(const RowLayout& layout, std::int64_t most_rows) {
+  std::vector<RowRange> pieces;
+  for (std::int64_t row = 0; row < layout.rows; row = pieces.back().end) {
+    const RowRange piece = layout.pieces_for({row, std::min(row + most_rows, layout.rows)}).front();
+    if (piece.begin < row) {
+      pieces.back().end = piece.end;
+    } else {
+      pieces.push_back(piece);
+    }
+  }
+  return pieces;
 }
 
-// NOLINTBEGIN(misc-no-recursion): a chain is short.
+// All readers get through their rows at the same pace. A piece belongs to the round of its middle.
+std::span<const RowRange> TileChain::pieces_in(const Call& reader, std::int64_t round) const {
+  const double pace = static_cast<double>(reader.kernel.layout().rows) /
+                      static_cast<double>(calls_[streamed_count_].kernel.layout().rows);
+  const auto round_of = [&](RowRange piece) {
+    const std::int64_t middle = (piece.begin + piece.end - 1) / 2;
+    return static_cast<std::int64_t>(static_cast<double>(middle) / pace) / round_rows_;
+  };
+  return std::ranges::equal_range(reader.pieces, round, {}, round_of);
+}
 
-// A storage of the input's full size, of which only these bytes may be read.
-c10::Storage TileChain::provide(const Input& input, ByteRange bytes) {
-  if (input.call == Input::kNoCall) return input.storage;
-  Call& call = calls_[input.call];
-  const RowRange rows = rows_that_hold(call, bytes);
-  auto tile = std::ranges::find_if(call.tiles, [&](const Tile& made) {
-    return made.rows.begin <= rows.begin && rows.end <= made.rows.end;
-  });
-  if (tile == call.tiles.end()) {
-    Tile made = make_tile(call, rows);
-    tile = call.tiles.insert(call.tiles.end(), std::move(made));
+Bytes TileChain::want(const Call& call, const TensorArgument& layout) {
+  if (layout.input == TensorArgument::kShapeOnly) return engine::kNoLimit;
+  const Input& input = call.inputs[layout.input];
+  if (input.call == Input::kNoCall) {
+    const bool is_donated = donated_ != nullptr && input.storage.data() == donated_;
+    return is_donated ? layout.viewed_bytes().begin : engine::kNoLimit;
   }
-  return device::borrow_storage(tile->first_row - tile->rows.begin * call.row_bytes,
-                                call.kernel.layout().rows * call.row_bytes, device_.id());
+  Call& producer = calls_[input.call];
+  producer.wanted.push_back(rows_that_hold(layout.viewed_bytes(), producer.row_bytes));
+  return engine::kNoLimit;
+}
+
+Bytes TileChain::want_inputs(const Call& call, RowRange piece) {
+  const RowLayout& layout = call.kernel.layout();
+  const auto& tensors = call.kernel.recipe().tensors;
+  Bytes lowest = engine::kNoLimit;
+  for (std::size_t i = 0; i < tensors.size() && (call.is_whole || !layout.is_blank(piece)); ++i) {
+    lowest = std::min(lowest, want(call, call.is_whole ? tensors[i] : layout.tile_of(i, piece)));
+  }
+  return lowest;
+}
+
+Bytes TileChain::plan_streamed_calls() {
+  Bytes lowest = engine::kNoLimit;
+  for (std::size_t index = streamed_count_; index-- > 0;) {
+    Call& call = calls_[index];
+    join_neighbours(call.wanted);
+    if (call.is_whole && !call.tiles.empty()) call.wanted.clear();
+    for (const RowRange rows : call.wanted) {
+      for (const RowRange piece : call.kernel.layout().pieces_for(rows))
+        lowest = std::min(lowest, want_inputs(call, piece));
+    }
+  }
+  return lowest;
+}
+
+Bytes TileChain::plan_round(std::int64_t round) {
+  for (Call& call : calls_) call.wanted.clear();
+  Bytes lowest = engine::kNoLimit;
+  for (const Call& reader : readers()) {
+    for (const RowRange piece : pieces_in(reader, round))
+      lowest = std::min(lowest, want_inputs(reader, piece));
+  }
+  return std::min(lowest, plan_streamed_calls());
+}
+
+void TileChain::make_wanted_tiles() {
+  for (std::size_t index = 0; index < streamed_count_; ++index) {
+    Call& call = calls_[index];
+    for (const RowRange rows : std::exchange(call.wanted, {})) {
+      if (!call.is_whole || call.tiles.empty()) call.tiles.push_back(make_tile(call, rows));
+    }
+    for (const Input& input : call.inputs) {
+      if (input.call == Input::kNoCall) continue;
+      Call& read = calls_[input.call];
+      if (read.last_reader == index && !read.is_whole) read.tiles.clear();
+    }
+  }
+}
+
+bool TileChain::is_streamed_from(const c10::Storage& storage) const {
+  const auto is_it = [&](const Input& input) {
+    return input.call == Input::kNoCall && input.storage.data() == storage.data();
+  };
+  return std::ranges::any_of(std::span(calls_).first(streamed_count_), [&](const Call& call) {
+    return std::ranges::any_of(call.inputs, is_it);
+  });
+}
+
+void TileChain::drop_tiles() {
+  for (Call& call : calls_) {
+    if (!call.is_whole) call.tiles.clear();
+  }
+}
+
+TileChain::Tile TileChain::make_piece(Call& call, RowRange piece) {
+  const auto made = std::ranges::find(call.blocks, piece.begin,
+                                      [](const Tile& block) { return block.rows.begin; });
+  if (made != call.blocks.end()) return *made;
+  const at::Tensor result = (call.is_whole ? run_whole(call, Writes::kToACopy)
+                                           : run_piece(call, piece, Writes::kToACopy))[call.result];
+  return {piece, result.storage(), static_cast<const char*>(result.const_data_ptr())};
 }
 
 TileChain::Tile TileChain::make_tile(Call& call, RowRange rows) {
-  const auto as_tile = [](RowRange piece, const at::Tensor& result) {
-    return Tile{piece, result.storage(), bytes_of(result)};
+  const RowLayout& layout = call.kernel.layout();
+  if (call.is_whole) return make_piece(call, {0, layout.rows});
+  const auto pieces = layout.pieces_for(rows);
+  // Rows that are shifted against the blocks would have each block made twice.
+  const bool keeps_blocks =
+      layout.is_split() && (rows.begin != pieces.front().begin || rows.end != pieces.back().end);
+  std::erase_if(call.blocks, [&](const Tile& block) {
+    return block.rows.end <= rows.begin - kOverlappingRows || block.rows.begin >= rows.end;
+  });
+  std::vector<Tile> blocks;
+  const auto make = [&](RowRange piece) {
+    Tile made = make_piece(call, piece);
+    if (keeps_blocks && piece.end > rows.end - kOverlappingRows) blocks.push_back(made);
+    return made;
   };
-  if (call.is_whole)
-    return as_tile({0, call.kernel.layout().rows}, run_whole(call, Writes::kToACopy)[0]);
-  const auto pieces = call.kernel.layout().pieces_for(rows);
-  const RowRange all{std::ranges::min(pieces, {}, &RowRange::begin).begin, pieces.back().end};
-  const Bytes padding = device_.id().is_cpu() ? 0 : all.begin * call.row_bytes % kRowAlignment;
-  if (pieces.size() == 1 && padding == 0)
-    return as_tile(all, run_piece(call, all, Writes::kToACopy)[0]);
-
-  const Bytes bytes = padding + all.size() * call.row_bytes;
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, device_.make_buffer(bytes));
-  char* const first_row = static_cast<char*>(storage.mutable_data()) + padding;
-  for (const RowRange piece : pieces) {
-    const at::Tensor result = run_piece(call, piece, Writes::kToACopy)[0];
-    device::copy_bytes(first_row + (piece.begin - all.begin) * call.row_bytes, device_.id(),
-                       bytes_of(result), device_.id(), piece.size() * call.row_bytes);
+  const auto padding_before = [&](std::int64_t row) {
+    return device_.id().is_cpu() ? 0 : row * call.row_bytes % kRowAlignment;
+  };
+  Tile tile;
+  if (pieces.size() == 1 && padding_before(pieces[0].begin) == 0) {
+    tile = make(pieces[0]);
+  } else {
+    const Bytes bytes = padding_before(rows.begin) + rows.size() * call.row_bytes;
+    c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, device_.make_buffer(bytes));
+    char* const first_row = static_cast<char*>(storage.mutable_data()) + padding_before(rows.begin);
+    for (const RowRange piece : pieces) {
+      const RowRange part{std::max(piece.begin, rows.begin), std::min(piece.end, rows.end)};
+      device::copy_bytes(first_row + (part.begin - rows.begin) * call.row_bytes, device_.id(),
+                         make(piece).first_row + (part.begin - piece.begin) * call.row_bytes,
+                         device_.id(), part.size() * call.row_bytes);
+    }
+    tile = {rows, std::move(storage), first_row};
   }
-  return {all, std::move(storage), first_row};
+  call.blocks = std::move(blocks);
+  return tile;
 }
 
-at::Tensor TileChain::make_argument(const Call& call, const TensorArgument& layout) {
+// A streamed input gets a storage of its full size, of which only one tile's bytes may be read.
+at::Tensor TileChain::make_argument(const Call& call, const TensorArgument& layout) const {
   if (layout.input == TensorArgument::kShapeOnly)
     return layout.rebuild(device::borrow_storage(nullptr, 0, device_.id()));
-  return layout.rebuild(provide(call.inputs[layout.input], layout.viewed_bytes()));
+  const Input& input = call.inputs[layout.input];
+  if (input.call == Input::kNoCall) return layout.rebuild(input.storage);
+  const Call& producer = calls_[input.call];
+  const RowRange rows = rows_that_hold(layout.viewed_bytes(), producer.row_bytes);
+  const auto tile = std::ranges::find_if(producer.tiles, [&](const Tile& made) {
+    return made.rows.begin <= rows.begin && rows.end <= made.rows.end;
+  });
+  DTR_REQUIRE(tile != producer.tiles.end());
+  return layout.rebuild(
+      device::borrow_storage(tile->first_row - tile->rows.begin * producer.row_bytes,
+                             producer.kernel.layout().rows * producer.row_bytes, device_.id()));
 }
 
 RowCall::Tensors TileChain::run_piece(Call& call, RowRange piece, Writes writes) {
@@ -165,11 +261,9 @@ RowCall::Tensors TileChain::run_piece(Call& call, RowRange piece, Writes writes)
   for (std::size_t i = 0; i < call.kernel.recipe().tensors.size() && !layout.is_blank(piece); ++i) {
     tiles.push_back(make_argument(call, layout.tile_of(i, piece)));
   }
-  const auto start = std::chrono::steady_clock::now();
+  const Timing timing(call.time);
   if (call.kernel.is_in_place() && writes == Writes::kToACopy) tiles[0] = tiles[0].clone();
-  RowCall::Tensors results = call.kernel.run(piece, std::move(tiles));
-  call.time += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
-  return results;
+  return call.kernel.run(piece, std::move(tiles));
 }
 
 RowCall::Tensors TileChain::run_whole(Call& call, Writes writes) {
@@ -188,89 +282,94 @@ RowCall::Tensors TileChain::run_whole(Call& call, Writes writes) {
   return results;
 }
 
-// The first byte of the buffer that making these rows reads.
-Bytes TileChain::lowest_read(
-    const Call& call, RowRange rows, const void* buffer,
-    std::set<std::tuple<const Call*, std::int64_t, std::int64_t>>& seen) const {
-  Bytes lowest = engine::kNoLimit;
-  if (call.is_whole || !seen.emplace(&call, rows.begin, rows.end).second) return lowest;
-  const RowLayout& layout = call.kernel.layout();
-  for (const RowRange piece : layout.pieces_for(rows)) {
-    for (std::size_t i = 0; i < call.kernel.recipe().tensors.size() && !layout.is_blank(piece);
-         ++i) {
-      const TensorArgument tile = layout.tile_of(i, piece);
-      if (tile.input == TensorArgument::kShapeOnly) continue;
-      const Input& input = call.inputs[tile.input];
-      if (input.call != Input::kNoCall) {
-        const Call& producer = calls_[input.call];
-        lowest = std::min(
-            lowest,
-            lowest_read(producer, rows_that_hold(producer, tile.viewed_bytes()), buffer, seen));
-      } else if (input.storage.data() == buffer) {
-        lowest = std::min(lowest, tile.viewed_bytes().begin);
-      }
+RowCall::Tensors TileChain::finish(Call& reader, TileResults& results) {
+  RowCall::Tensors whole_arguments;
+  if (reader.kernel.layout().rule->kind == RowRule::Kind::kLoss) {
+    const auto others = std::span(reader.kernel.recipe().tensors).subspan(1);
+    for (const TensorArgument& tensor : others) want(reader, tensor);
+    plan_streamed_calls();
+    make_wanted_tiles();
+    for (const TensorArgument& tensor : others)
+      whole_arguments.push_back(make_argument(reader, tensor));
+  }
+  return results.finish(whole_arguments);
+}
+
+// Its tensors have no values, so each result need only take its memory.
+std::vector<RowCall::Tensors> TileChain::run_on_meta(c10::DataPtr donated, Bytes donated_bytes,
+                                                     Writes writes) {
+  std::vector<RowCall::Tensors> all;
+  for (Call& reader : readers()) {
+    const RowCall& kernel = reader.kernel;
+    TileResults results(kernel, device_, std::exchange(donated, {}), donated_bytes);
+    if (kernel.layout().sum_sizes) {
+      all.push_back({at::empty(*kernel.layout().sum_sizes, kernel.probe()[0].options())});
+      continue;
     }
+    if (!kernel.is_in_place() || writes == Writes::kToACopy)
+      results.add({}, kernel.probe(), engine::kNoLimit);
+    all.push_back(finish(reader, results));
   }
-  return lowest;
+  return all;
 }
 
-// NOLINTEND(misc-no-recursion)
-
-// For each piece, how much of the buffer no later one reads.
-std::vector<Bytes> TileChain::find_free_prefixes(std::span<const RowRange> pieces,
-                                                 const void* buffer) const {
-  std::vector<Bytes> prefixes(pieces.size(), engine::kNoLimit);
-  for (std::size_t i = pieces.size() - 1; i > 0 && buffer != nullptr; --i) {
-    std::set<std::tuple<const Call*, std::int64_t, std::int64_t>> seen;
-    prefixes[i - 1] = std::min(prefixes[i], lowest_read(calls_.back(), pieces[i], buffer, seen));
-  }
-  return prefixes;
-}
-
-std::vector<at::Tensor> TileChain::run(c10::DataPtr donated, Writes writes) {
+std::vector<RowCall::Tensors> TileChain::run(c10::DataPtr donated, Bytes donated_bytes,
+                                             Writes writes) {
   for (Call& call : calls_) call.is_whole = !has_same_bits_by_rows(call.kernel);
-  Call& last = calls_.back();
-  if (last.is_whole) return run_whole(last, writes);
-  const RowLayout& layout = last.kernel.layout();
-  // The other calls that run whole read their inputs before any is overwritten.
-  for (int call = 0; call < std::ssize(calls_); ++call) {
-    if (calls_[call].is_whole) provide({.call = call}, {0, 1});
+  Call& first = readers().front();
+  if (device_.id().is_meta()) return run_on_meta(std::move(donated), donated_bytes, writes);
+  // The calls that run whole read their inputs before any is overwritten.
+  for (Call& call : std::span(calls_).first(streamed_count_)) {
+    if (call.is_whole) call.wanted = {{0, 1}};
   }
-  const std::vector<RowRange> pieces = find_pieces();
-  const std::vector<Bytes> free_prefixes = find_free_prefixes(pieces, donated.get());
-  Gatherer gatherer(layout, device_, std::move(donated));
-  const bool writes_in_place = last.kernel.is_in_place() && writes == Writes::kInPlace;
-  if (device_.id().is_meta()) {
-    if (!writes_in_place) gatherer.add({}, last.kernel.probe(), engine::kNoLimit);
-  } else {
-    for (std::size_t i = 0; i < pieces.size(); ++i) {
-      const RowCall::Tensors results = run_piece(last, pieces[i], writes);
-      for (Call& call : calls_) {
-        if (!call.is_whole) call.tiles.clear();
-      }
-      if (!writes_in_place) gatherer.add(pieces[i], results, free_prefixes[i]);
-    }
-  }
-  if (layout.rule->kind != RowRule::Kind::kLoss) return gatherer.results;
-  return last.kernel.finish(gatherer.results,
-                            make_argument(last, last.kernel.recipe().tensors[RowCall::kLabels]));
-}
+  if (first.is_whole) want_inputs(first, {});
+  plan_streamed_calls();
+  make_wanted_tiles();
+  if (first.is_whole) return {run_whole(first, writes)};
+  drop_tiles();
 
-// Splits the last call's rows into pieces. They must not overlap, or a call that works in place
-// would write some rows twice.
-std::vector<RowRange> TileChain::find_pieces() const {
-  const RowLayout& layout = calls_.back().kernel.layout();
-  const std::int64_t step = rows_in_a_tile();
-  std::vector<RowRange> pieces;
-  for (std::int64_t row = 0; row < layout.rows; row = pieces.back().end) {
-    const RowRange piece = layout.pieces_for({row, std::min(row + step, layout.rows)}).front();
-    if (piece.begin < row) {
-      pieces.back().end = piece.end;
-    } else {
-      pieces.push_back(piece);
+  if (first.kernel.is_in_place() && writes == Writes::kInPlace) {
+    // A later tile may be made from rows that an earlier one overwrites, as in x += x * x[0].
+    const c10::Storage& written = first.inputs[first.kernel.recipe().tensors[0].input].storage;
+    if (is_streamed_from(written)) {
+      void* const data = const_cast<void*>(written.data());
+      donated = {data, data, [](void* /*borrowed*/) {}, device_.id()};
+      donated_bytes = static_cast<Bytes>(written.nbytes());
+      writes = Writes::kToACopy;
     }
   }
-  return pieces;
+  round_rows_ = rows_in_a_round();
+  for (Call& reader : readers()) reader.pieces = find_pieces(reader.kernel.layout(), round_rows_);
+  const std::int64_t rounds = (first.kernel.layout().rows + round_rows_ - 1) / round_rows_;
+  // For each round, how much of the donated buffer neither it nor a later one reads.
+  std::vector<Bytes> unread(rounds + 1, engine::kNoLimit);
+  donated_ = donated.get();
+  for (std::int64_t round = rounds; donated_ != nullptr && round-- > 0;)
+    unread[round] = std::min(unread[round + 1], plan_round(round));
+
+  std::list<TileResults> results;
+  for (const Call& reader : readers())
+    results.emplace_back(reader.kernel, device_, std::exchange(donated, {}), donated_bytes);
+  const bool writes_in_place = first.kernel.is_in_place() && writes == Writes::kInPlace;
+  for (std::int64_t round = 0; round < rounds; ++round) {
+    plan_round(round);
+    make_wanted_tiles();
+    auto result = results.begin();
+    for (Call& reader : readers()) {
+      const auto pieces = pieces_in(reader, round);
+      for (const RowRange& piece : pieces) {
+        const RowCall::Tensors tiles = run_piece(reader, piece, writes);
+        const Timing timing(reader.time);
+        if (!writes_in_place) result->add(piece, tiles, unread[round + (&piece == &pieces.back())]);
+      }
+      ++result;
+    }
+    drop_tiles();
+  }
+  std::vector<RowCall::Tensors> all;
+  auto result = results.begin();
+  for (Call& reader : readers()) all.push_back(finish(reader, *result++));
+  return all;
 }
 
 }  // namespace dtr::runtime

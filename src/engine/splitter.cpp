@@ -1,0 +1,92 @@
+#include "engine/splitter.h"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_map>
+
+namespace dtr::engine {
+namespace {
+
+// A gated MLP's backward pass holds six wide tensors, beside the narrow ones.
+constexpr Bytes kPartsToSplit = 8;
+constexpr Bytes kBlocksAtOnce = 5;  // In a usual chain, counted as float32.
+constexpr Bytes kPartsForBlocks = 3;
+constexpr std::int64_t kLeastRows = 8;
+constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
+
+// Follows what a trace's program holds.
+class HoldingsOfTrace {
+ public:
+  Splitter::Holdings now() const { return {untracked_ + fixed_, evictable_}; }
+
+  void on_event(const Event& event) {
+    using Kind = Event::Kind;
+    if (event.kind == Kind::kUntracked) untracked_ = event.bytes;
+    if (event.kind == Kind::kConstant)
+      add(event.value, event.bytes, event.placement == Placement::kFixed ? fixed_ : evictable_);
+    if (event.kind == Kind::kRelease) remove(event.value);
+    if (event.kind == Kind::kKeep || event.kind == Kind::kHandOver)
+      untracked_ += remove(event.value);
+    if (event.kind != Kind::kCall) return;
+    for (const Result& result : event.results) {
+      if (result.overwrites >= 0) remove(event.inputs[result.overwrites]);
+      add(result.id, result.bytes, evictable_);
+    }
+  }
+
+ private:
+  void add(ValueId id, Bytes bytes, Bytes& total) {
+    total += bytes;
+    live_[id] = {bytes, &total};
+  }
+  Bytes remove(ValueId id) {
+    const auto entry = live_.extract(id);
+    if (entry.empty()) return 0;
+    const auto [bytes, total] = entry.mapped();
+    *total -= bytes;
+    return bytes;
+  }
+
+  Bytes untracked_ = 0;
+  Bytes fixed_ = 0;
+  Bytes evictable_ = 0;
+  std::unordered_map<ValueId, std::pair<Bytes, Bytes*>> live_;  // With the total that has it.
+};
+
+}  // namespace
+
+bool Splitter::is_wide(Bytes bytes, Bytes room) { return bytes > room / kPartsToSplit; }
+
+// Powers of two, so that the blocks of two calls in one chain lie within each other.
+RowInfo Splitter::split(const SplitInfo& call, Bytes room) {
+  const std::int64_t fitting = room / kPartsForBlocks / kBlocksAtOnce / call.row_bytes;
+  RowInfo rows = call.rows;
+  rows.block_rows = static_cast<std::int32_t>(std::bit_floor(static_cast<std::uint64_t>(
+      std::clamp(std::min(fitting, call.most_rows), kLeastRows, kMostRows))));
+  rows.scratch_bytes = kBlocksAtOnce * rows.block_rows * call.row_bytes;
+  return rows;
+}
+
+RowInfo Splitter::decide(const SplitInfo& call, Bytes limit, const Holdings& holdings) {
+  const Bytes room = room_.value_or(limit - holdings.staying);
+  const bool has_room = holdings.staying + holdings.evictable + call.plain_bytes <= limit;
+  if (!is_wide(call.wide_bytes, room) || (has_room && !room_)) return {};
+  room_ = room;
+  return split(call, room);
+}
+
+Trace split_calls(Trace trace, Bytes limit) {
+  Splitter splitter;
+  HoldingsOfTrace holdings;
+  for (Event& event : trace) {
+    if (event.kind == Event::Kind::kStep) splitter.begin_step();
+    if (event.kind == Event::Kind::kCall && event.call.split) {
+      if (const RowInfo rows = splitter.decide(event.call.split, limit, holdings.now()))
+        event.call.rows = rows;
+    }
+    holdings.on_event(event);
+  }
+  return trace;
+}
+
+}  // namespace dtr::engine

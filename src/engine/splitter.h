@@ -1,0 +1,46 @@
+// Note [Split calls]
+// A product's bits depend on its shape, and a sum's on its order, so neither can run by tiles and
+// stay exact. With exact=False such a call may be split: its rows are cut into blocks of one size,
+// and it always runs a block at a time, whether its result is streamed, made whole or replayed.
+//
+//     logits = h @ w    # Each block of h gives the same block of logits, whenever it is asked for.
+//     g.T @ h           # The blocks' products are added up in float32, always in their order.
+//
+// So the bits depend on this one decision, which goes by sizes and the limit. What is evicted, and
+// when, may go on depending on measured times.
+#pragma once
+
+#include <optional>
+
+#include "engine/trace.h"
+
+namespace dtr::engine {
+
+class Splitter {
+ public:
+  // What the program holds, whether or not it is resident.
+  struct Holdings {
+    Bytes staying = 0;    // That cannot leave the device.
+    Bytes evictable = 0;  // All the rest.
+  };
+
+  // Whether a tensor is so large that it is better never made whole, in this room.
+  static bool is_wide(Bytes bytes, Bytes room);
+  // Splits the call, with blocks that suit the room.
+  static RowInfo split(const SplitInfo& call, Bytes room);
+
+  void begin_step() { room_.reset(); }
+  bool is_wide_in_this_step(Bytes bytes) const { return room_ && is_wide(bytes, *room_); }
+  // Empty if the call is to stay whole.
+  RowInfo decide(const SplitInfo& call, Bytes limit, const Holdings& holdings);
+
+ private:
+  // As it was when the step outgrew its limit. One figure for the rest of the step gives a product
+  // and its gradients the same blocks.
+  std::optional<Bytes> room_;
+};
+
+// The trace as it would be with exact=False under this limit.
+Trace split_calls(Trace trace, Bytes limit);
+
+}  // namespace dtr::engine
