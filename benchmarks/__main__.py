@@ -1,6 +1,7 @@
 """Measures torch_dtr. Each command prints Markdown tables and saves them as JSON.
 
-race, capacity and larger run on a GPU, or else on the CUDA stand-in. The others run on the CPU.
+race, capacity, larger and longest run on a GPU, or else on the CUDA stand-in. The others run on
+the CPU.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from benchmarks import (
     prediction,
     recomputation,
 )
-from benchmarks.card import larger_than_card, too_large
+from benchmarks.card import larger_than_card, longest, too_large
 from benchmarks.card.choice import card_label, find_a_card
 from benchmarks.peers import LARGE_MODELS
 from benchmarks.race import command as race
@@ -75,6 +76,7 @@ CARD_COMMANDS = {
     "race": CardCommand(race.race, race.add_arguments),
     "capacity": CardCommand(too_large.capacity, too_large.add_arguments),
     "larger": CardCommand(larger_than_card.larger, larger_than_card.add_arguments),
+    "longest": CardCommand(longest.longest, longest.add_arguments),
 }
 
 

@@ -1,8 +1,6 @@
 """Trains models that never fit their card, built inside the budget: scripts/benchmark larger."""
 
-import os
 import statistics
-import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -11,14 +9,12 @@ from functools import partial
 import torch
 
 import torch_dtr as dtr
+from benchmarks.card import cases
 from benchmarks.card.llama_8b import Llama8B
-from harness import memory, stand_in
-from harness.launch import positive
-from harness.report import Report, Row, modelled
-from harness.workers import Failure, run_cells
+from harness import memory
+from harness.report import Report, Row
 
 _STEPS = 6
-_SECONDS_PER_CASE = 1800
 
 
 @dataclass(frozen=True)
@@ -43,32 +39,13 @@ CASES = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--cases", dest="chosen", nargs="+", choices=CASES, metavar="CASE", help=", ".join(CASES)
-    )
-    parser.add_argument("--steps", type=positive, default=_STEPS)
+    cases.add_arguments(parser, CASES, _STEPS)
 
 
 def larger(options: Namespace) -> Report:
     """Models built and trained under offload_model. The step is the median from the third on."""
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Expandable segments log every flush.
-    stand_in.steady_the_clock_of_workers()
-    report = Report()
-
-    def note(name: str, result: Row | Failure) -> None:
-        if isinstance(result, Failure):
-            report.check(name, result.detail.partition("\n")[0], "trains", False)
-            result = {"note": "fails"}
-        report.add(model=name, **result)
-        print(f"  {name}: {result.get('note', 'trained')}", file=sys.stderr, flush=True)
-
-    # A process for each, so that nothing learned in one case helps in the next.
-    for name in options.chosen or CASES:
-        run_cells(
-            partial(_measure_by_name, steps=options.steps), [name], note, timeout=_SECONDS_PER_CASE
-        )
-    return Report(modelled(report.rows), report.checks) if stand_in.IN_USE else report
+    measure_case = partial(_measure_by_name, steps=options.steps)
+    return cases.run(options.chosen or CASES, lambda name: {"model": name}, measure_case)
 
 
 def _measure_by_name(name: str, steps: int) -> Row:
@@ -77,9 +54,7 @@ def _measure_by_name(name: str, steps: int) -> Row:
 
 def measure(case: Case, steps: int) -> Row:
     card, link = int(case.card_gib * memory.GIB), _measure_link()
-    # The stand-in's pinned memory takes none of the host's.
-    host_limit = "1TiB" if stand_in.IN_USE else "auto"
-    budget = dtr.budget("auto", offload="host", offload_limit=host_limit, offload_model=True)
+    budget = dtr.budget("auto", offload="host", offload_limit=cases.HOST_LIMIT, offload_model=True)
     with memory.card_of(card), budget as run:
         llama = Llama8B(case.lora, case.layers, clips_gradients=True, **case.widths)
         seconds = [llama.step(nullcontext, case.tokens) for _ in range(steps - 1)]

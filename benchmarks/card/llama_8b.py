@@ -6,10 +6,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from harness import memory, recipes, stand_in
 
 Method = Callable[[], AbstractContextManager[Any]]
+_CHUNK = 2048  # Tokens, as in TRL's chunked head.
 
 
 def config(**changes: Any) -> Any:
@@ -60,6 +62,7 @@ class Llama8B:
         self._trained = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(self._trained, fused=True)
         self._clips_gradients = clips_gradients
+        self.chunks_its_loss = False
 
     def step(self, method: Method, length: int) -> float:
         """Returns its seconds."""
@@ -68,7 +71,7 @@ class Llama8B:
         start = stand_in.now_seconds()
         try:
             with method():
-                self.model(tokens, labels=tokens).loss.backward()
+                self._find_loss(tokens).backward()
                 if self._clips_gradients:
                     torch.nn.utils.clip_grad_norm_(self._trained, max_norm=1)
                 self.optimizer.step()
@@ -76,6 +79,19 @@ class Llama8B:
             self.optimizer.zero_grad()
         torch.cuda.synchronize()
         return stand_in.now_seconds() - start
+
+    def _find_loss(self, tokens: torch.Tensor) -> Any:
+        if not self.chunks_its_loss:
+            return self.model(tokens, labels=tokens).loss
+
+        def loss_of(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+            logits = self.model.get_output_embeddings()(hidden).float()
+            return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+
+        hidden = self.model.get_decoder()(tokens).last_hidden_state[0]
+        chunks = zip(hidden.split(_CHUNK), tokens[0].split(_CHUNK), strict=True)
+        losses = (checkpoint(loss_of, *chunk, use_reentrant=False) for chunk in chunks)
+        return sum(losses) / tokens.numel()
 
     def settle(self, method: Method, length: int, steps: int) -> tuple[float, int]:
         """The seconds and the peak of the last three of so many steps."""
@@ -100,9 +116,7 @@ class Llama8B:
 
         def checkpoint_on_host(function: Any, *inputs: Any, **options: Any) -> Any:
             with torch.autograd.graph.save_on_cpu(pin_memory=True):
-                return torch.utils.checkpoint.checkpoint(
-                    function, *inputs, use_reentrant=False, **options
-                )
+                return checkpoint(function, *inputs, use_reentrant=False, **options)
 
         with self.checkpointed():
             for block in self.blocks:

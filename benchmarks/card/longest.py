@@ -1,84 +1,90 @@
-"""Finds the longest sequence on which an unedited Llama 3.1 8B trains with LoRA on one card.
+"""The longest sequence on which Llama 3.1 8B trains on one card: scripts/benchmark longest."""
 
-On the stand-in, with a card large enough to time plain PyTorch too:
-DTR_STAND_IN_CARD_MIB=400000 tests/cuda_stand_in/run .venv/bin/python -m benchmarks.card.longest
-"""
-
-import argparse
 import bisect
-import os
-from contextlib import nullcontext
+from argparse import ArgumentParser, Namespace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 import torch_dtr as dtr
-from benchmarks.card.llama_8b import Llama8B, Method
-from harness import memory, stand_in
-from harness.report import Report, modelled
+from benchmarks.card import cases
+from benchmarks.card.llama_8b import Llama8B
+from harness import memory
+from harness.report import Report, Row
 
 _K = 1024
-_MOST_K = 512
-_STEPS = 7  # Costs are measured in the first three, and then a plan is made.
+_STEPS = 3
+# Eight lengths in each octave, up to the model's million positions.
+_LENGTHS_K = sorted({eighths * 2**octave // 8 for octave in range(10) for eighths in range(8, 17)})
 
 
-def _fails(llama: Llama8B, method: Method, length_k: int) -> bool:
-    memory.release_cache()
-    try:
-        for _ in range(2):
-            llama.step(method, length_k * _K)
-    except torch.OutOfMemoryError:
-        memory.drop_failed_backward_pass()
-        return True
-    return False
+@dataclass(frozen=True)
+class Way:
+    title: str
+    chunks_its_loss: bool = False
+    budget: dict[str, Any] | None = None
+    peer: str = ""  # A method of Llama8B.
+
+    def open(self, llama: Llama8B) -> AbstractContextManager[Any]:
+        if self.budget is not None:
+            return dtr.budget("auto", **self.budget)
+        return getattr(llama, self.peer)() if self.peer else nullcontext()
 
 
-def measure(report: Report, card_bytes: int) -> None:
-    llama = Llama8B(lora=True)
-    budget = partial(dtr.budget, "auto")
-    methods: dict[str, Method] = {
-        "plain": nullcontext,
-        "checkpoint": llama.checkpointed,
-        "dtr": budget,
-        'dtr, offload="host"': partial(budget, offload="host", offload_limit="1TiB"),
-    }
-    lengths = range(1, _MOST_K)
-    with memory.card_of(card_bytes):
-        longest = {
-            name: bisect.bisect_left(lengths, True, key=partial(_fails, llama, method))
-            for name, method in methods.items()
-        }
-        length = longest["checkpoint"] * _K
-        seconds = {
-            name: llama.settle(method, length, _STEPS)[0]
-            for name, method in methods.items()
-            if longest[name] >= longest["checkpoint"] > 0
-        }
-    for name, length_k in longest.items():
-        times = {"at_checkpoints_longest_seconds": seconds[name]} if name in seconds else {}
-        report.add(method=name, longest=f"{length_k}K tokens", **times)
-    try:
-        plain = llama.settle(nullcontext, length, 4)[0]
-    except torch.OutOfMemoryError:
-        report.not_measured("added time", "plain PyTorch needs a larger card to compare with")
-    else:
-        report.add(method="plain, on the whole card", at_checkpoints_longest_seconds=plain)
-        added = (seconds["dtr"] - plain) / (seconds["checkpoint"] - plain)
-        report.at_most("time that we add, over checkpoint's", added, 0.6)
+_OFFLOADING = {"offload": "host", "offload_limit": cases.HOST_LIMIT, "offload_model": True}
+WAYS = {
+    "plain": Way("plain PyTorch"),
+    "checkpoint": Way("checkpoint", peer="checkpointed"),
+    "strong": Way(
+        "checkpoint, a chunked head, offloaded layer inputs",
+        chunks_its_loss=True,
+        peer="with_offloaded_checkpoint_inputs",
+    ),
+    "dtr": Way("dtr", budget={}),
+    "chunked": Way("dtr, offload_model, a chunked head", True, _OFFLOADING),
+    "inexact": Way("dtr, offload_model, exact=False", budget=_OFFLOADING | {"exact": False}),
+}
+CASES = {f"{way}-{card:g}": (WAYS[way], card) for card in (23.5, 79) for way in WAYS}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--card", type=float, default=79, metavar="GIB")
-    options, report = parser.parse_args(), Report()
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    measure(report, int(options.card * memory.GIB))
-    print(
-        Report(modelled(report.rows) if stand_in.IN_USE else report.rows, report.checks).markdown()
-    )
-    if stand_in.IN_USE:
-        print(stand_in.CAVEAT)
+def add_arguments(parser: ArgumentParser) -> None:
+    cases.add_arguments(parser, CASES, _STEPS)
+    parser.add_argument("--all-weights", action="store_true", help="train those, and not LoRA")
 
 
-if __name__ == "__main__":
-    main()
+def longest(options: Namespace) -> Report:
+    """The longest sequence for each method, with its last step's time and its host memory."""
+
+    def describe(name: str) -> Row:
+        return {"card": f"{CASES[name][1]:g} GiB", "method": CASES[name][0].title}
+
+    measure = partial(_measure, steps=options.steps, lora=not options.all_weights)
+    return cases.run(options.chosen or CASES, describe, measure)
+
+
+def _measure(name: str, steps: int, lora: bool) -> Row:
+    way, card_gib = CASES[name]
+    llama = Llama8B(lora)
+    llama.chunks_its_loss = way.chunks_its_loss
+    found: dict[int, Row] = {}
+
+    def fails(length_k: int) -> bool:
+        memory.release_cache()
+        torch._C._host_emptyCache()
+        torch.cuda.reset_peak_host_memory_stats()
+        try:
+            with way.open(llama):
+                seconds = [llama.step(nullcontext, length_k * _K) for _ in range(steps)]
+        except torch.OutOfMemoryError:
+            memory.drop_failed_backward_pass()
+            return True
+        pinned = torch.cuda.host_memory_stats().get("active_bytes.peak", 0)
+        found[length_k] = {"step_seconds": seconds[-1], "host_bytes": pinned}
+        return False
+
+    with memory.card_of(int(card_gib * memory.GIB)):
+        bisect.bisect_left(_LENGTHS_K, True, key=fails)
+    return {"longest": f"{max(found)}K", **found[max(found)]} if found else {"longest": "none"}

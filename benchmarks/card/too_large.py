@@ -1,8 +1,6 @@
 """Trains Llama 3.1 8B on cards that are far too small for it: scripts/benchmark capacity."""
 
-import os
 import statistics
-import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,15 +9,13 @@ from functools import partial
 import torch
 
 import torch_dtr as dtr
+from benchmarks.card import cases
 from benchmarks.card.llama_8b import Llama8B
-from harness import memory, stand_in
-from harness.launch import positive
+from harness import memory
 from harness.recipes import changing_lengths
-from harness.report import Report, Row, modelled
-from harness.workers import Failure, run_cells
+from harness.report import Report, Row
 
 _STEPS = 10
-_SECONDS_PER_CASE = 1200
 
 
 @dataclass(frozen=True)
@@ -48,31 +44,13 @@ CASES = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--cases", dest="chosen", nargs="+", choices=CASES, metavar="CASE", help=", ".join(CASES)
-    )
-    parser.add_argument("--steps", type=positive, default=_STEPS)
+    cases.add_arguments(parser, CASES, _STEPS)
 
 
 def capacity(options: Namespace) -> Report:
     """Llama 3.1 8B on small cards, with offloading. Slowest and median are from step 3 on."""
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Expandable segments log every flush.
-    stand_in.steady_the_clock_of_workers()
-    report = Report()
-
-    def note(name: str, result: Row | Failure) -> None:
-        if isinstance(result, Failure):
-            cause = result.detail.partition("\n")[0]
-            report.check(name, cause, "trains", False)
-            result = {"note": "fails"}
-        report.add(**CASES[name].row(), **result)
-        print(f"  {name}: {result.get('note', 'trained')}", file=sys.stderr, flush=True)
-
-    # A process for each, so that nothing learned in one case helps in the next.
-    for name in options.chosen or CASES:
-        run_cells(partial(_measure, steps=options.steps), [name], note, timeout=_SECONDS_PER_CASE)
-    return Report(modelled(report.rows), report.checks) if stand_in.IN_USE else report
+    measure_case = partial(_measure, steps=options.steps)
+    return cases.run(options.chosen or CASES, lambda name: CASES[name].row(), measure_case)
 
 
 def _measure(name: str, steps: int) -> Row:
@@ -90,9 +68,7 @@ def _train(case: Case, steps: int) -> list[float]:
     if case.lengths_change:
         lengths = changing_lengths(3 * case.tokens // 4, case.tokens)
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a kernel for every new length.
-    # The stand-in's pinned memory takes none of the host's.
-    host_limit = "1TiB" if stand_in.IN_USE else "auto"
-    budget = partial(dtr.budget, offload="host", offload_limit=host_limit)
+    budget = partial(dtr.budget, offload="host", offload_limit=cases.HOST_LIMIT)
     if case.offloads_weights:
         dtr.offload(llama.model)
         dtr.offload(llama.optimizer)

@@ -22,7 +22,7 @@ std::ostream& operator<<(std::ostream& stream, const Stats& stats) {
   row("evictions", stats.evictions);
   row("recomputed operators", stats.recomputed_ops);
   if (stats.tiled_ops > 0) row("operators run by rows", stats.tiled_ops);
-  if (stats.split_ops > 0) row("split, and inexact", stats.split_ops);
+  if (stats.split_ops > 0) row("split (inexact)", stats.split_ops);
   if (stats.planned_steps > 0) row("planned steps", stats.planned_steps);
   if (stats.offloaded_bytes > 0) row("offloaded", engine::format_size(stats.offloaded_bytes));
   if (stats.overshoots > 0) row("overshoots", stats.overshoots);

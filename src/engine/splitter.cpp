@@ -9,10 +9,22 @@ namespace {
 
 // A gated MLP's backward pass holds six wide tensors, beside the narrow ones.
 constexpr Bytes kPartsToSplit = 8;
-constexpr Bytes kBlocksAtOnce = 5;  // In a usual chain, counted as float32.
-constexpr Bytes kPartsForBlocks = 3;
+constexpr Bytes kBlocksAtOnce = 4;  // In a usual chain, counted as float32.
 constexpr std::int64_t kLeastRows = 8;
 constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
+
+// The blocks take a quarter of what the weight's gradient leaves, so that a much longer chain fits
+// too. They take half if the weight is large, as each block has to read all of it.
+std::int32_t choose_block_rows(const SplitInfo& call, Bytes room) {
+  constexpr std::int64_t kSizesInAnOctave = 8;  // Kernels are quickest on round numbers.
+  const Bytes spare = std::max(room - call.weight_bytes, room / 4) /
+                      (Splitter::is_wide(call.weight_bytes, room) ? 2 : 4);
+  const std::int64_t rows = std::clamp(
+      std::min(spare / kBlocksAtOnce / call.row_bytes, call.most_rows), kLeastRows, kMostRows);
+  const auto octave = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(rows)));
+  const std::int64_t unit = std::max(octave / kSizesInAnOctave, kLeastRows);
+  return static_cast<std::int32_t>(rows / unit * unit);
+}
 
 // Follows what a trace's program holds.
 class HoldingsOfTrace {
@@ -57,12 +69,15 @@ class HoldingsOfTrace {
 
 bool Splitter::is_wide(Bytes bytes, Bytes room) { return bytes > room / kPartsToSplit; }
 
-// Powers of two, so that the blocks of two calls in one chain lie within each other.
+void Splitter::begin_step() {
+  room_.reset();
+  block_rows_.clear();
+}
+
 RowInfo Splitter::split(const SplitInfo& call, Bytes room) {
-  const std::int64_t fitting = room / kPartsForBlocks / kBlocksAtOnce / call.row_bytes;
   RowInfo rows = call.rows;
-  rows.block_rows = static_cast<std::int32_t>(std::bit_floor(static_cast<std::uint64_t>(
-      std::clamp(std::min(fitting, call.most_rows), kLeastRows, kMostRows))));
+  rows.block_rows =
+      block_rows_.emplace(call.row_bytes, choose_block_rows(call, room)).first->second;
   rows.scratch_bytes = kBlocksAtOnce * rows.block_rows * call.row_bytes;
   return rows;
 }

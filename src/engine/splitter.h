@@ -10,6 +10,7 @@
 // when, may go on depending on measured times.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "engine/trace.h"
@@ -26,18 +27,17 @@ class Splitter {
 
   // Whether a tensor is so large that it is better never made whole, in this room.
   static bool is_wide(Bytes bytes, Bytes room);
+  void begin_step();
   // Splits the call, with blocks that suit the room.
-  static RowInfo split(const SplitInfo& call, Bytes room);
-
-  void begin_step() { room_.reset(); }
+  RowInfo split(const SplitInfo& call, Bytes room);
   bool is_wide_in_this_step(Bytes bytes) const { return room_ && is_wide(bytes, *room_); }
   // Empty if the call is to stay whole.
   RowInfo decide(const SplitInfo& call, Bytes limit, const Holdings& holdings);
 
  private:
-  // As it was when the step outgrew its limit. One figure for the rest of the step gives a product
-  // and its gradients the same blocks.
-  std::optional<Bytes> room_;
+  std::optional<Bytes> room_;  // As it was when the step outgrew its limit.
+  // By the bytes of a row. So a product, its loss and its gradients all have the same blocks.
+  std::map<Bytes, std::int32_t> block_rows_;
 };
 
 // The trace as it would be with exact=False under this limit.

@@ -53,7 +53,9 @@ bool Tiling::is_too_large(Values inputs, const RowInfo& rows) const {
   if (!chains_.takes_part_of_the_room(extent_of(inputs, rows), parts)) return false;
   const TiledRun chain = chains_.find(readers_of(inputs, rows));
   Bytes bytes = rows.whole_bytes + missing_bytes(chain.sources);
-  for (const TiledRun::Streamed& streamed : chain.streamed) bytes += streamed.value->bytes;
+  for (const TiledRun::Streamed& streamed : chain.streamed) {
+    for (const Operator::Output& output : streamed.producer->outputs) bytes += output.bytes;
+  }
   const bool needs_tiles = !chain.streamed.empty() || rows.is_split();
   return !context_.fits(needs_tiles ? bytes + ample_scratch(chain) : bytes);
 }

@@ -40,6 +40,7 @@ struct SplitInfo {
   Bytes plain_bytes = 0;       // What plain PyTorch is about to allocate, at least.
   Bytes row_bytes = 0;         // Of its widest row, in float32.
   std::int64_t most_rows = 0;  // That a block needs to keep the device busy.
+  Bytes weight_bytes = 0;      // Of a product's right factor in float32, as its gradient will be.
   RowInfo rows;                // If it is split, but for what depends on the size of its blocks.
 
   explicit operator bool() const { return wide_bytes > 0; }

@@ -170,7 +170,7 @@ std::string format(const Explanation& explanation) {
          << (one.operators == 1 ? "operator " : "operators ")
          << (one.module == kNoModule ? "" : "in ") << one.module;
     if (one.tiled_operators > 0) text << " (" << one.tiled_operators << " ran by rows)";
-    if (one.split_operators > 0) text << " (" << one.split_operators << " split, and inexact)";
+    if (one.split_operators > 0) text << ", with " << one.split_operators << " split (inexact)";
   }
   return text.str();
 }

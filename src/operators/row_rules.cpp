@@ -12,7 +12,8 @@ namespace {
 using Rules = std::unordered_map<std::string_view, RowRule>;
 
 // What is assumed of a pointwise operator unless more is known.
-constexpr RowRule kPointwise{.has_scalar_tail = true, .needs_contiguous = true};
+constexpr RowRule kPointwise{
+    .has_scalar_tail = true, .needs_contiguous = true, .may_copy_strides = true};
 
 Rules make_rules() {
   using Kind = RowRule::Kind;
@@ -38,7 +39,7 @@ Rules make_rules() {
            "abs",
            "sgn",
            "sign",
-           "log_sigmoid_backward",
+
            "bitwise_and.Tensor",
            "bitwise_or.Tensor",
            "bitwise_not",
@@ -57,11 +58,13 @@ Rules make_rules() {
            "_to_copy"});
   rules["_to_copy"].type = 1;
   add({.temporaries = 1}, {"log_sigmoid_forward"});
+  add({.may_copy_strides = true}, {"log_sigmoid_backward"});
   add({.is_predicate = true},
-      {"eq.Tensor",   "eq.Scalar",  "ne.Tensor",   "ne.Scalar",   "lt.Tensor", "lt.Scalar",
-       "le.Tensor",   "le.Scalar",  "gt.Tensor",   "gt.Scalar",   "ge.Tensor", "ge.Scalar",
-       "logical_and", "logical_or", "logical_xor", "logical_not", "isnan",     "isinf",
-       "isposinf",    "isneginf",   "signbit"});
+      {"eq.Tensor", "eq.Scalar", "ne.Tensor", "ne.Scalar", "lt.Tensor", "lt.Scalar", "le.Tensor",
+       "le.Scalar", "gt.Tensor", "gt.Scalar", "ge.Tensor", "ge.Scalar", "logical_and", "logical_or",
+       "logical_xor", "logical_not"});
+  add({.is_predicate = true, .may_copy_strides = true},
+      {"isnan", "isinf", "isposinf", "isneginf", "signbit"});
   add({.has_scalar_tail = true},
       {"tanh_backward", "sigmoid", "sigmoid_backward", "silu", "silu_backward", "pow.Tensor_Scalar",
        "rsqrt", "clamp", "threshold_backward"});
@@ -71,13 +74,14 @@ Rules make_rules() {
                    "mish_backward", "softshrink_backward", "hardshrink_backward", "rsub.Tensor"});
 
   add({.reduction = 2}, {"mse_loss"});
-  add({.reduction = 2, .has_scalar_tail = true}, {"smooth_l1_loss", "huber_loss"});
+  add({.reduction = 2, .has_scalar_tail = true, .may_copy_strides = true},
+      {"smooth_l1_loss", "huber_loss"});
   add({.reduction = 4, .temporaries = 2}, {"binary_cross_entropy_with_logits"});
-  add({.reduction = 3, .checks_values = true}, {"binary_cross_entropy"});
+  add({.reduction = 3, .may_copy_strides = true, .checks_values = true}, {"binary_cross_entropy"});
   add({.mean_of_loss = 3, .is_squared_error = true}, {"mse_loss_backward"});
-  add({.mean_of_loss = 3, .has_scalar_tail = true},
+  add({.mean_of_loss = 3, .has_scalar_tail = true, .may_copy_strides = true},
       {"smooth_l1_loss_backward", "huber_loss_backward"});
-  add({.mean_of_loss = 4}, {"binary_cross_entropy_backward"});
+  add({.mean_of_loss = 4, .may_copy_strides = true}, {"binary_cross_entropy_backward"});
 
   add({.kind = Kind::kAlongRows, .dim = 1, .half_to_float = 2}, {"_softmax", "_log_softmax"});
   add({.kind = Kind::kAlongRows, .dim = 2, .type = 3},

@@ -45,6 +45,7 @@ struct RowRule {
   bool has_scalar_tail = false;
   // It has another kernel for contiguous tensors, which a tile of any other may be.
   bool needs_contiguous = false;
+  bool may_copy_strides = false;  // Its kernel may make the result with empty_like.
   // It can fail on the values of its arguments. In a backward pass they have been checked already.
   bool checks_values = false;
   int temporaries = 0;          // Or further results, of its input's size.

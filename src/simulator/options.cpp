@@ -117,8 +117,8 @@ std::variant<Options, int> parse_options(int argc, const char* const* argv,
 
   for (CLI::App* command : {&simulate, &lowest, &sweep, &report}) {
     add_offload_options(*command, options.offload);
-    command->add_flag(
-        "--inexact,!--exact", options.inexact,
+    command->add_flag_function(
+        "--inexact,!--exact", [&options](std::int64_t votes) { options.inexact = votes > 0; },
         "Split products and sums as exact=False does; default: as the log was recorded");
   }
   for (CLI::App* command : {&simulate, &sweep, &report}) {

@@ -165,7 +165,7 @@ void print_text(std::ostream& out, const Outcome& outcome) {
               format_count(result.recomputed_ops) + " (the log has " +
                   format_count(workload.operators) + ")");
     if (result.tiled_ops > 0) print_row(out, "run by rows", format_count(result.tiled_ops));
-    if (result.split_ops > 0) print_row(out, "split, inexact", format_count(result.split_ops));
+    if (result.split_ops > 0) print_row(out, "split (inexact)", format_count(result.split_ops));
   } else {
     out << explain_failure(outcome) << '\n';
   }

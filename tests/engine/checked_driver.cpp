@@ -77,7 +77,10 @@ Value* CheckedDriver::compute(const Values& inputs, Bytes bytes, Nanos cost) {
 CheckedDriver::Values CheckedDriver::call_by_rows(const Values& inputs, const Output& output,
                                                   Nanos cost) {
   const Bytes fresh = output.overwrites < 0 ? output.bytes : 0;
-  CallByRows by_rows{.rows = {1, output.bytes, fresh, cost % 3 > 0},
+  CallByRows by_rows{.rows = {.scratch_bytes = 1,
+                              .result_bytes = output.bytes,
+                              .whole_bytes = fresh,
+                              .may_be_born_evicted = cost % 3 > 0},
                      .overwrites = output.overwrites};
   engine_.begin_call(inputs, "op", &by_rows);
   engine_.begin_tiles(inputs, "op", by_rows);

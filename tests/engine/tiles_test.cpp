@@ -12,13 +12,25 @@ constexpr int kDepth = 24;
 constexpr Nanos kUnit = 1'000'000;
 
 // Layers of varied cost, a head, and a loss that holds three tensors of the logits' size.
-Trace trace_with_a_loss(int steps, bool has_rows = true, Nanos cost_of_rows = kUnit) {
+Trace trace_with_a_loss(int steps, bool has_rows = true, Nanos cost_of_rows = kUnit,
+                        int readers_that_wait = 0) {
   TraceBuilder builder;
   const auto by_rows = [&](std::vector<ValueId> inputs, Bytes bytes) {
     const ValueId result = builder.call(std::move(inputs), bytes, cost_of_rows);
-    if (has_rows)
-      builder.trace.back().call.rows = {kLogits / 8, bytes, std::max<Bytes>(bytes, 1), bytes > 0};
+    if (has_rows) {
+      builder.trace.back().call.rows = {.scratch_bytes = kLogits / 8,
+                                        .result_bytes = bytes,
+                                        .whole_bytes = std::max<Bytes>(bytes, 1),
+                                        .may_be_born_evicted = bytes > 0};
+    }
     return result;
+  };
+  const auto may_split = [&](const RowInfo& rows) {
+    builder.trace.back().call.split = {.wide_bytes = kLogits,
+                                       .plain_bytes = 2 * rows.result_bytes,
+                                       .row_bytes = kLogits / 1000,
+                                       .most_rows = 64,
+                                       .rows = rows};
   };
   for (int step = 0; step < steps; ++step) {
     builder.add(Event::Kind::kStep);
@@ -27,6 +39,7 @@ Trace trace_with_a_loss(int steps, bool has_rows = true, Nanos cost_of_rows = kU
       saved.push_back(builder.call({saved.back()}, kActivation, (1 + layer % 5 * 7) * kUnit));
     }
     const ValueId logits = builder.call({saved.back()}, kLogits, 100 * kUnit);
+    may_split({.result_bytes = kLogits, .whole_bytes = kLogits, .may_be_born_evicted = true});
     const ValueId scores = by_rows({logits}, kLogits);
     builder.add(Event::Kind::kRelease, logits);
     by_rows({scores}, 0);
@@ -35,8 +48,14 @@ Trace trace_with_a_loss(int steps, bool has_rows = true, Nanos cost_of_rows = kU
     const ValueId inner = by_rows({outer, scores}, kLogits);
     builder.add(Event::Kind::kRelease, outer);
     builder.add(Event::Kind::kRelease, scores);
-    builder.call({inner}, 0, 100 * kUnit);
+    std::vector<ValueId> gradients;
+    for (int reader = 0; reader < readers_that_wait; ++reader) {
+      gradients.push_back(builder.call({inner}, 1, 100 * kUnit));
+      may_split({.whole_bytes = 1, .narrow_bytes = 1, .may_be_born_evicted = true, .waits = true});
+    }
+    if (readers_that_wait == 0) builder.call({inner}, 0, 100 * kUnit);
     builder.add(Event::Kind::kRelease, inner);
+    for (const ValueId gradient : gradients) builder.add(Event::Kind::kKeep, gradient);
     for (; !saved.empty(); saved.pop_back()) {
       builder.call({saved.back()}, 0, 10 * kUnit);
       builder.add(Event::Kind::kRelease, saved.back());
@@ -90,6 +109,52 @@ TEST_CASE("a plan tiles a loss that fits, where that is quicker than recomputing
   const SimulationResult planned = run("plan");
   CHECK(planned.tiled_ops > 0);
   CHECK(planned.recompute_cost < run("online").recompute_cost / 2);
+}
+
+TEST_CASE("split products need no room for the logits, and are split only without room") {
+  const Trace trace = trace_with_a_loss(3, true, kUnit, /*readers_that_wait=*/2);
+  const std::string_view policy = GENERATE("online", "plan", "auto");
+  const auto run = [&](Bytes limit) {
+    return simulate(split_calls(trace, limit), {.limit = limit, .policy = policy});
+  };
+  const Bytes peak = simulate(trace, {}).peak_bytes;
+  CHECK(simulate(trace, {.limit = kLogits}).status == SimulationResult::Status::kOutOfMemory);
+  for (Bytes limit = kLogits; limit < peak; limit += kLogits / 8)
+    CHECK(run(limit).status == SimulationResult::Status::kOk);
+  CHECK(run(kLogits).split_ops == 3 * 3);
+  CHECK(run(peak).split_ops == 0);
+}
+
+TEST_CASE("the readers of a split product's gradient share its tiles") {
+  const auto recomputed = [](int readers) {
+    const Bytes limit = kDepth * kActivation + kLogits / 2;
+    return simulate(split_calls(trace_with_a_loss(1, true, kUnit, readers), limit),
+                    {.limit = limit, .policy = "online"})
+        .recomputed_ops;
+  };
+  CHECK(recomputed(3) == recomputed(1) + 2);
+}
+
+TEST_CASE("a chain whose sources do not fit together makes their sums whole first") {
+  TraceBuilder builder;
+  const auto by_rows = [&](std::vector<ValueId> inputs, Bytes bytes) {
+    const ValueId result = builder.call(std::move(inputs), bytes, kUnit);
+    builder.trace.back().call.rows = {.scratch_bytes = kLogits / 16,
+                                      .result_bytes = bytes,
+                                      .whole_bytes = bytes,
+                                      .may_be_born_evicted = bytes > 0};
+    return result;
+  };
+  std::vector<ValueId> sums;
+  for (int sum = 0; sum < 2; ++sum) {
+    const std::vector parts{builder.call({}, kLogits, kUnit), builder.call({}, kLogits, kUnit)};
+    sums.push_back(by_rows(parts, kLogits));
+    for (const ValueId part : parts) builder.add(Event::Kind::kRelease, part);
+  }
+  for (const ValueId sum : sums) builder.add(Event::Kind::kEvict, sum);
+  by_rows(sums, 0);
+  CHECK(simulate(builder.trace, {.limit = 7 * kLogits / 2, .policy = "online"}).status ==
+        SimulationResult::Status::kOk);
 }
 
 }  // namespace dtr::engine::testing

@@ -66,8 +66,20 @@ class RandomTrace {
                   below(2),
                   below(3),
                   std::vector<int>(below(3), below(9))};
-    if (below(2) == 0) event.call.rows = {1 + below(9), below(9), below(9), below(2) == 0};
     for (int count = below(4); count > 0 && !live_.empty(); --count) event.inputs.push_back(pick());
+    engine::RowInfo rows{.result_bytes = below(9),
+                         .whole_bytes = below(9),
+                         .narrow_bytes = below(9),
+                         .may_be_born_evicted = below(2) == 0};
+    if (below(2) == 0) {
+      event.call.rows = rows;
+      event.call.rows.scratch_bytes = 1 + below(9);
+    }
+    if (below(2) == 0) {
+      rows.whole_input = static_cast<std::int16_t>(below(event.inputs.size() + 1) - 1);
+      rows.waits = rows.may_be_born_evicted && below(2) == 0;
+      event.call.split = {1 + below(9), below(9), 1 + below(9), below(9), below(9), rows};
+    }
     for (int count = below(4); count > 0; --count) {
       int overwrites = below(event.inputs.size() + 1) - 1;
       if (overwrites >= 0 && std::erase(live_, event.inputs[overwrites]) == 0) overwrites = -1;

@@ -42,6 +42,8 @@ LOSSES = {
     "preference": preference,
     "logsumexp": by_logsumexp,
     "distilled": distilled,
+    "binary": lambda logits, labels: F.logsigmoid(logits.float()).sum(-1).mean(),
+    "softplus": lambda logits, labels: F.softplus(logits.float() / 2).mean(-1).mean(),
 }
 
 

@@ -25,3 +25,21 @@ def test_a_loss_takes_under_half_of_its_growth(loss, policy):
     with dtr.budget(limit, policy=policy) as run:
         assert peak_of(lambda: [assert_same_bits(step(), want) for _ in range(5)]) <= limit
     assert run.stats.tiled_ops > 0
+
+
+@pytest.mark.parametrize("loss", ["causal", "sliced"])
+def test_with_split_products_a_loss_takes_less_than_its_logits_and_repeats_its_bits(loss):
+    head = Head(loss, torch.bfloat16, DEVICE, tokens=4096, words=256 * BATCH_SCALE)
+
+    def step():
+        gradient = head.step()[-1].cpu()
+        head.model.zero_grad()
+        return gradient
+
+    want, found = step(), []
+    limit = allocated() + head.labels.numel() * head.model[-1].out_features * 2
+    with dtr.budget(limit, exact=False, max_slowdown=99) as run:
+        assert peak_of(lambda: found.extend(step() for _ in range(4))) <= limit
+    assert run.stats.split_ops > 0
+    assert_same_bits(found, found[:1] * 4)
+    assert (found[0].float() - want).norm() <= 2**-7 * want.float().norm()

@@ -20,9 +20,9 @@ def names(path):
     return [r["NAME"] for r in records(path) if r["INSTRUCTION"] in ("CALL", "MUTATE")]
 
 
-def simulate(path, *options):
+def simulate(path, *options, check=True):
     command = [dtr_command(), "simulate", path, "--json", *map(str, options)]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return json.loads(subprocess.run(command, capture_output=True, check=check).stdout)
 
 
 def train(steps):

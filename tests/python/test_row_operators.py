@@ -9,6 +9,7 @@ import torch
 from support import assert_same_bits
 from torch.utils._pytree import tree_map
 
+from tests.operator_sweep.pointwise import compare_by_rows, tagged_operators
 from torch_dtr.testing import tile_everything
 
 aten = torch.ops.aten
@@ -72,6 +73,17 @@ def scattered(x, y):
     return [[x, -1, index_for(x), y[..., :1]]]
 
 
+def reduced(*options):
+    return lambda x, y: [[x, y, reduction, *options] for reduction in range(3)]
+
+
+def loss_gradient(*options):
+    return lambda x, y: [
+        [y if reduction == 0 else y.flatten()[0], x, y, reduction, *options]
+        for reduction in range(3)
+    ]
+
+
 def written(arguments):
     return lambda x, y: [[first.clone(), *rest] for first, *rest in arguments(x, y)]
 
@@ -110,6 +122,31 @@ CALLS = {
     "nll_loss_backward": lambda x, y: [
         loss_backward(x, y, reduction) for reduction in range(3) if x.dim() == 2
     ],
+    **dict.fromkeys(["leaky_relu", "hardswish", "log_sigmoid_forward"], unary),
+    **dict.fromkeys(["hardsigmoid_backward", "hardswish_backward", "mish_backward"], pair),
+    **dict.fromkeys(["softshrink_backward", "hardshrink_backward"], lambda x, y: [[x, y, 0.5]]),
+    **dict.fromkeys(["argmax", "max.dim"], lambda x, y: [[x, -1, True], [x, -1, False]]),
+    **dict.fromkeys(["smooth_l1_loss", "huber_loss"], reduced(1.5)),
+    **dict.fromkeys(["smooth_l1_loss_backward", "huber_loss_backward"], loss_gradient(1.5)),
+    "rsub.Tensor": pair,
+    "amin": along_rows,
+    "log_sigmoid_backward": lambda x, y: [[y, x, aten.log_sigmoid_forward(x)[1]]],
+    "softplus_backward": lambda x, y: [[x, y, 1.5, 5]],
+    "elu_backward": lambda x, y: [[x, 1.5, 1, 1, False, y]],
+    "leaky_relu_backward": lambda x, y: [[x, y, 0.1, False]],
+    "hardtanh_backward": lambda x, y: [[x, y, -1, 1]],
+    "mse_loss": reduced(),
+    "mse_loss_backward": loss_gradient(),
+    "binary_cross_entropy_with_logits": lambda x, y: [
+        [x, y.sigmoid(), *weights, reduction]
+        for weights, reduction in [
+            ((None, None), 1),
+            ((y, None), 0),
+            ((None, y.flatten()[: x.shape[-1]]), 2),
+        ]
+    ],
+    "binary_cross_entropy": lambda x, y: [[x.sigmoid(), y.sigmoid(), None, r] for r in range(3)],
+    "binary_cross_entropy_backward": lambda x, y: [[x, x.sigmoid(), y.sigmoid(), None, 0]],
     "new_zeros": lambda x, y: [[x[..., :1], x.shape]],
     "slice_backward": lambda x, y: [slice_backward(x, -2), slice_backward(x, -1)],
 }
@@ -145,7 +182,29 @@ def call(name, arguments):
 def test_every_rule_is_tried_here():
     source = (Path(__file__).parents[2] / "src/operators/row_rules.cpp").read_text()
     rules = source[source.index("Rules make_rules") : source.index("return rules;")]
-    assert set(re.findall(r'"([\w.]+)"', rules)) == set(CALLS)
+    tagged = {operator.name().removeprefix("aten::") for operator in tagged_operators()}
+    only_split = {"mm", "addmm", "bmm", "sum", "mean"}  # See test_split.py.
+    assert set(re.findall(r'"([\w.]+)"', rules)) - tagged - only_split <= set(CALLS)
+
+
+def test_every_pointwise_operator_runs_by_rows_with_the_same_bits():
+    found = {op.name(): compare_by_rows(op, DEVICE) for op in tagged_operators()}
+    assert {name: differing for name, (_, _, differing) in found.items() if differing} == {}
+    assert [name for name, (accepted, tiled, _) in found.items() if accepted and not tiled] == []
+    assert sum(tiled > 0 for _, tiled, _ in found.values()) > 250
+
+
+def test_a_write_does_not_change_what_its_later_tiles_are_made_from():
+    x = torch.randn(512, 64, device=DEVICE)
+
+    def program():
+        written = x @ x[:64]
+        return written.add_(written * written[0]).cpu()
+
+    want = program()
+    with tile_everything(device=DEVICE) as run:
+        assert_same_bits(program(), want)
+    assert run.stats.tiled_ops > 0
 
 
 @pytest.mark.parametrize("name", CALLS)

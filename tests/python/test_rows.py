@@ -53,6 +53,18 @@ def test_a_gradient_that_tiles_have_made_is_as_dense_as_a_plain_one(way):
     assert run.stats.tiled_ops > 0
 
 
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("loss", ["smoothed", "logsumexp"])
+def test_no_limit_is_refused_where_a_loss_reads_its_scores_twice(loss, exact):
+    head = Head(loss)
+    resting, plain = limit_at(0, head), limit_at(1, head)
+    for percent in range(45, 101):
+        head.model.zero_grad()
+        with budget(resting + (plain - resting) * percent // 100, exact=exact) as run:
+            head.step()
+        assert run.stats.peak_bytes <= run.stats.limit_bytes
+
+
 def test_no_limit_is_refused_where_a_second_tensor_only_just_fits():
     head = Head("causal")
     resting, logits = limit_at(0, head), 2 * 96 * 2048 * 4

@@ -4,6 +4,7 @@
 #include "hooks/allocators.h"
 #include "replay/running_convolution.h"
 #include "rig.h"
+#include "runtime/card/compactor.h"
 #include "runtime/card/placer.h"
 
 namespace dtr::runtime::testing {
@@ -66,6 +67,26 @@ TEST_CASE_METHOD(CardRig,
     const auto address = address_of(storage_of(results[i])->_mutable_data_ptr_no_checks());
     CHECK(tenants.find_movable(address, device.current_stream()) == value_of(results[i]));
   }
+}
+
+TEST_CASE_METHOD(CardRig, "compactor: it clears a window only if each block in it can move") {
+  const at::Tensor x = blank(8);
+  std::vector<at::Tensor> results(4);
+  for (at::Tensor& result : results) result = record(x, [&] { return blank(4 * kMiB); });
+  const at::Tensor plain = blank(4 * kMiB);
+  const auto window_of = [](const at::Tensor& tensor) {
+    return device::Range{address_of(storage_of(tensor)->_mutable_data_ptr_no_checks()), 4 * kMiB};
+  };
+  const device::Range hole = window_of(results[2]);
+  const device::Range window = window_of(results[0]);
+  results[2].reset();
+  locking::catch_up();
+  Compactor compactor(engine, accelerator, tenants, 4 * kMiB, 64 * kMiB);
+  CHECK_FALSE(compactor.clear(std::array{window_of(plain)}, Compactor::Means::kMove));
+  CHECK(compactor.clear(std::array{window}, Compactor::Means::kMove));
+  CHECK(window_of(results[0]).address == hole.address);
+  CHECK(address_of(compactor.take([&](device::Range one) { return one.overlaps(window); })) ==
+        window.address);
 }
 
 TEST_CASE_METHOD(CardRig, "convolutions: PyTorch may drop an engine only if no replay needs it") {

@@ -83,7 +83,11 @@ def parts(device: str, race_jobs: Iterable[str] = race.DEFAULT_JOBS) -> list[Par
         for name in race_jobs
         for table, measure in [("race", race.times), ("race bits", race.bits)]
     ]
-    first = [native[0], bits, costs[0], host, Part("by rows", "a loss", tiles.bits), *offloading]
+    by_rows = [
+        Part("by rows", "a loss", tiles.bits),
+        Part("split products", "a head", tiles.split_products, kind="by rows"),
+    ]
+    first = [native[0], bits, costs[0], host, *by_rows, *offloading]
     # Only the race's first job is early, so that the others cannot crowd out the foreign kernels.
     later = [*racing[2:], *native[1:], *expandable, costs[1], *batches]
     return [*first, *racing[:2], *foreign, *later]

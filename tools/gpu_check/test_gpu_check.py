@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.race.jobs import JOBS
 from harness.report import Report
 from tools.gpu_check import race
 from tools.gpu_check.__main__ import Check, choose
-from tools.gpu_check.parts import parts
+from tools.gpu_check.parts import JOBS, parts
 
 ROOT = Path(__file__).parents[2]
 

@@ -37,6 +37,7 @@ void Attribution::note_results(const Call& call, const Circumstances& at, const 
 
 void Attribution::note_turned_plain(CheckpointStorage& storage, const engine::Value& value,
                                     Verdict reason) {
+  if (reason == Verdict::kGradient) return origins_.insert(storage, {MemoryKind::kGradients});
   if (value.producer != nullptr)
     origins_.note(storage, {.module = replay::Recipe::of(*value.producer).module});
   Origin* origin = origins_.find(&storage);

@@ -100,7 +100,7 @@ class Comparison {
 
  private:
   // Indices and labels are 0, which is always valid. Outside sums, other numbers are positive, to
-  // suit a logarithm.
+  // suit a logarithm, and below 1 for an operator that may want probabilities.
   at::Tensor make_sample(const TensorArgument& tile, std::size_t index) const {
     const c10::Device device = call_.recipe().device();
     c10::ScalarType type = tile.type.toScalarType();
@@ -118,7 +118,8 @@ class Comparison {
                     .repeat({elements / layout_.width + 1});
     } else {
       numbers = at::arange(elements, options.dtype(at::kFloat));
-      numbers = numbers.add_(static_cast<double>(index) / 3).sin_().add_(1.1).to(type);
+      numbers.add_(static_cast<double>(index) / 3).sin_().add_(1.1);
+      numbers = (layout_.rule->checks_values ? numbers.div_(2.2) : numbers).to(type);
     }
     return numbers.as_strided(tile.layout.sizes_arrayref(), tile.layout.strides_arrayref(), offset);
   }

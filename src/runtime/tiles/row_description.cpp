@@ -21,11 +21,11 @@ constexpr Bytes kMostScratchOnCpu = Bytes{32} << 20;
 constexpr Bytes kMostScratchOnAccelerator = Bytes{768} << 20;
 
 // A block of so many rows, and at least so many bytes, keeps a product at its full speed.
-constexpr std::int64_t kBlockRowsOnCpu = 256;
+constexpr std::int64_t kBlockRowsOnCpu = 512;
 constexpr std::int64_t kBlockRowsOnAccelerator = 2048;
 constexpr Bytes kBlockBytesOnCpu = Bytes{2} << 20;
 constexpr Bytes kBlockBytesOnAccelerator = Bytes{256} << 20;
-constexpr std::int64_t kLeastBlocks = 8;
+constexpr std::int64_t kLeastBlocks = 4;
 
 Bytes size_of(c10::ScalarType type) { return static_cast<Bytes>(c10::elementSize(type)); }
 
@@ -256,6 +256,8 @@ engine::SplitInfo RowDescription::as_split() const {
   split.plain_bytes =
       split.rows.whole_bytes + (at_.position.in_backward ? 0 : split.rows.result_bytes);
   split.row_bytes = layout->width * std::max<Bytes>(sizeof(float), size_of(type_));
+  if (rule_.kind == RowRule::Kind::kProduct && !layout->sum_sizes)
+    split.weight_bytes = call_.tensors.back().impl().numel() * size_of(c10::kFloat);
   const bool is_cpu = at_.device.is_cpu();
   split.most_rows =
       std::min(std::max(is_cpu ? kBlockRowsOnCpu : kBlockRowsOnAccelerator,

@@ -41,6 +41,17 @@ bool is_in_order(const TensorArgument& tensor) {
   return true;
 }
 
+bool has_odd_strides_of_no_extent(const TensorArgument& tensor) {
+  std::int64_t extent = 1;
+  bool is_odd = false;
+  for (std::size_t d = tensor.layout.size(); d-- > 0; extent *= tensor.layout.size_at(d)) {
+    if (tensor.layout.stride_at(d) == extent) continue;
+    if (tensor.layout.size_at(d) > 1) return false;  // It is not dense, and so is not copied.
+    is_odd = true;
+  }
+  return is_odd;
+}
+
 bool is_plain_option(const c10::IValue& value, c10::Device device) {
   if (value.isDevice())
     return value.toDevice().type() == device.type() &&
@@ -238,6 +249,8 @@ bool RowLayout::keeps_its_kernel(const Operand& operand) const {
       operand.whole.viewed_bytes().size() != rows * width * operand.whole.item_bytes()) {
     return false;
   }
+  // A result that is made like its input gets even the strides of dimensions of size 1.
+  if (rule->may_copy_strides && has_odd_strides_of_no_extent(operand.whole)) return false;
   // One number for each segment would look like a scalar, which may then skip a rounding.
   const bool looks_like_a_scalar =
       (columns == 1 || step == 0) && operand.strides.back() == 0 &&

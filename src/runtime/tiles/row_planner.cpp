@@ -43,7 +43,7 @@ RowPlanner::Ways RowPlanner::describe(const Call& call, const Circumstances& at)
 engine::RowInfo RowPlanner::decide_on_split(const engine::SplitInfo& split) const {
   constexpr Bytes kLeastRoomOfMinimal = Bytes{16} << 20;
   const Settings& settings = scopes_.settings();
-  if (engine_.tiling().tiles_everything()) return engine::Splitter::split(split, engine::kNoLimit);
+  if (engine_.tiling().tiles_everything()) return engine_.splitter().split(split, engine::kNoLimit);
   if (settings.limit == engine::kNoLimit || !scopes_.is_binding()) return {};
   const engine::Residency& values = engine_.residency();
   const Bytes staying = values.untracked_bytes() - held_.count_abandoned();

@@ -17,8 +17,6 @@ using checkpoint_tensor::ByteRange;
 
 // Kernels read in vectors of up to this many bytes, from the first address that allows it.
 constexpr Bytes kRowAlignment = 32;
-// A tile goes after its last reader, so a long chain holds no more of them than this.
-constexpr std::int64_t kMostTilesAtOnce = 12;
 // A round's pieces may reach back by so many rows into the last round's.
 constexpr std::int64_t kOverlappingRows = 64;
 
@@ -71,7 +69,17 @@ void TileChain::add_streamed(const OperatorRecipe& recipe, std::vector<Input> in
   calls_[streamed_count_++].result = result;
 }
 
-// The size of any blocks. Else what fits, beside a kernel's result and its workspace.
+// A tile goes after its last reader. This counts the running kernel's result too.
+std::int64_t TileChain::count_tiles_at_once() const {
+  std::int64_t most = 0;
+  for (std::size_t index = 0; index <= streamed_count_; ++index) {
+    const auto is_alive = [&](const Call& call) { return call.last_reader >= index; };
+    most = std::max(most, std::ranges::count_if(std::span(calls_).first(index), is_alive));
+  }
+  return most + 1;
+}
+
+// The size of any blocks. Else what fits, beside a kernel's workspace.
 std::int64_t TileChain::rows_in_a_round() const {
   const RowLayout& layout = calls_[streamed_count_].kernel.layout();
   Bytes widest = 1;
@@ -86,8 +94,8 @@ std::int64_t TileChain::rows_in_a_round() const {
     }
     widest = std::max(widest, own.rows * own.width * item / layout.rows);
   }
-  const std::int64_t tiles = std::min(std::ssize(calls_) + 2, kMostTilesAtOnce);
-  const std::int64_t rows = block_rows > 0 ? block_rows : scratch_bytes_ / tiles / widest;
+  const std::int64_t rows =
+      block_rows > 0 ? block_rows : scratch_bytes_ / (count_tiles_at_once() + 1) / widest;
   return std::max(rows / layout.least_rows, std::int64_t{1}) * layout.least_rows;
 }
 
@@ -213,6 +221,7 @@ TileChain::Tile TileChain::make_tile(Call& call, RowRange rows) {
   std::vector<Tile> blocks;
   const auto make = [&](RowRange piece) {
     Tile made = make_piece(call, piece);
+    std::erase_if(call.blocks, [&](const Tile& block) { return block.rows.begin <= piece.begin; });
     if (keeps_blocks && piece.end > rows.end - kOverlappingRows) blocks.push_back(made);
     return made;
   };

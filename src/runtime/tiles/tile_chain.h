@@ -57,6 +57,7 @@ class TileChain {
     engine::Nanos time = 0;
   };
 
+  std::int64_t count_tiles_at_once() const;
   std::int64_t rows_in_a_round() const;
   static std::vector<RowRange> find_pieces(const RowLayout& layout, std::int64_t most_rows);
   std::span<const RowRange> pieces_in(const Call& reader, std::int64_t round) const;
