@@ -1,4 +1,7 @@
-"""Tells the build which torch to compile against, and pins the wheel to that one."""
+"""Tells the build which torch to compile against, and pins the wheel to that one.
+
+scripts/build-wheel joins several such wheels, and lifts the pin.
+"""
 
 import importlib.metadata
 import sysconfig

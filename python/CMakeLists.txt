@@ -8,11 +8,10 @@ find_library(torch_python torch_python NO_CACHE REQUIRED
 target_include_directories(dtr_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(dtr_python PRIVATE dtr dtr_warnings ${torch_python})
 target_compile_options(dtr_python PRIVATE -O1)  # Nothing here is on a hot path.
-set_target_properties(dtr_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${stage}
-                                            UNITY_BUILD ON)
+set_target_properties(dtr_python PROPERTIES OUTPUT_NAME _C UNITY_BUILD ON
+                      LIBRARY_OUTPUT_DIRECTORY ${stage}/builds/${DTR_TORCH_version})
 
-file(CONFIGURE OUTPUT ${stage}/_build_info.py CONTENT
-     "VERSION = \"${PROJECT_VERSION}\"\nTORCH_VERSION = \"${DTR_TORCH_version}\"\n")
+file(CONFIGURE OUTPUT ${stage}/_build_info.py CONTENT "VERSION = \"${PROJECT_VERSION}\"\n")
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/torch_dtr
      torch_dtr/*.py)
 foreach(module ${modules})

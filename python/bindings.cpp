@@ -152,9 +152,11 @@ void bind_budgets(py::module_& module) {
   module.def("find_room", &dtr::internal::find_room);
   module.def("check_may_set_budget", &dtr::internal::check_may_set_budget);
   module.def("validate", [](Text limit, const Options& options) {
-    const std::optional<std::int64_t> bytes = to_limit(limit).bytes();
+    to_limit(limit);
     dtr::internal::validate(options);
-    return bytes;
+  });
+  module.def("find_limit_bytes", [](Text limit, const Options& options) {
+    return dtr::internal::find_limit_bytes(to_limit(limit), options);
   });
   module.def("set_memory_budget", [](Text limit, const Options& options) {
     return dtr::set_memory_budget(to_limit(limit), options);

@@ -26,7 +26,8 @@ namespace runtime {
 struct Scope;
 }
 
-// Bytes; text such as "2GiB", "512 MB", "auto" or "min"; or std::nullopt, to track and never evict.
+// Bytes; text such as "2GiB", "512 MB", "80%", "auto" or "min"; or std::nullopt, to track and never
+// evict.
 class DTR_API Limit {
  public:
   // NOLINTBEGIN(google-explicit-constructor): a limit is written as its plain value.
@@ -40,9 +41,12 @@ class DTR_API Limit {
   bool is_automatic() const { return automatic_; }
   bool is_minimal() const { return minimal_; }
   std::optional<std::int64_t> bytes() const { return bytes_; }
+  // Of all of the device's memory: 0.8 for "80%".
+  std::optional<double> share() const { return share_; }
 
  private:
   std::optional<std::int64_t> bytes_;
+  std::optional<double> share_;
   bool automatic_ = false;
   bool minimal_ = false;
 };

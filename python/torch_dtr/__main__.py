@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--budget",
         required=True,
-        help="a size such as 2GiB, 'auto', 'min', or 'none' to only measure",
+        help="a size such as 2GiB, a share such as 80%%, 'auto', 'min', or 'none' to only measure",
     )
     # torchrun takes --log for an abbreviation of its own options.
     parser.add_argument("--log", "--log-file", metavar="FILE", help="write a log for the simulator")

@@ -39,7 +39,7 @@ def _prepare(limit: str | None, options: _C.Options) -> None:
     """Comes right before a budget opens."""
     if options.offload_model:
         adoption.install()
-        size = _C.validate(limit, options)
+        size = _C.find_limit_bytes(limit, options)
         if size is not None and _C.memory_allocated(options.device) > size - size // 16:
             adoption.adopt_all_that_exist()
     warn_of_failures()
@@ -77,9 +77,10 @@ class budget(contextlib.ContextDecorator):  # noqa: N801  (reads like torch.no_g
     enclosing budget, or else is the default named below.
 
     Args:
-        limit: Bytes, as a number or as text ("2GiB", "512 MB", "1.5g"); "auto" for what the device
-            or the container has room for; "min" for the least that a step can have within
-            `max_slowdown`; or None to track and log but never evict.
+        limit: Bytes, as a number or as text ("2GiB", "512 MB", "1.5g"); a share of all of the
+            device's memory ("80%"); "auto" for what the device or the container has room for;
+            "min" for the least that a step can have within `max_slowdown`; or None
+            to track and log but never evict.
         device: Default: the current accelerator, else the CPU. Other tensors pass through.
         policy: What to evict. Default: "auto".
         strict: Default: True, which raises BudgetExceeded where the limit cannot be met. False

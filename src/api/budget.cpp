@@ -95,10 +95,22 @@ Settings apply(const Options& options, Settings settings) {
     throw std::invalid_argument("min_bytes must not be negative");
   if (options.log_steps.value_or(1) < 1)
     throw std::invalid_argument("log_steps must be at least 1");
-  if (options.offload_limit && options.offload_limit->is_minimal()) {
-    throw std::invalid_argument("offload_limit is a size or 'auto', and cannot be 'min'");
+  if (options.offload_limit &&
+      (options.offload_limit->is_minimal() || options.offload_limit->share())) {
+    throw std::invalid_argument(
+        "offload_limit is a size or 'auto', and cannot be 'min' or a share");
   }
   return settings;
+}
+
+// Empty unless the limit is a size or a share.
+std::optional<engine::Bytes> find_bytes(const Limit& limit, Runtime& runtime,
+                                        const Settings& settings) {
+  const std::optional<double> share = limit.share();
+  if (!share) return limit.bytes();
+  device::Device& device = runtime.device();
+  const engine::Bytes all = device.id().is_meta() ? settings.profile->memory : device.total_bytes();
+  return static_cast<engine::Bytes>(*share * static_cast<double>(all));
 }
 
 // `inherited` is the enclosing budget's, if that is on the same device.
@@ -129,6 +141,14 @@ void internal::validate(const Options& options) {
   if (options.device) resolve_device(options.device);
 }
 
+std::optional<std::int64_t> internal::find_limit_bytes(const Limit& limit, const Options& options) {
+  if (!limit.share()) return limit.bytes();
+  const c10::Device device = resolve_device(options.device);
+  prepare_device(device);
+  const Lock lock;
+  return find_bytes(limit, Runtime::get(lock, device), apply(options, {}));
+}
+
 void internal::check_may_set_budget() {
   TORCH_CHECK(!is_in_key_guard() || (has_set_a_budget && checkpoint_tensor::is_intercepting()),
               "set_memory_budget cannot begin a budget inside inference_mode or a backward hook, "
@@ -150,12 +170,14 @@ void internal::prepare_device(c10::Device device) {
 }
 
 Limit::Limit(const std::string& text)
-    : bytes_(engine::parse_size(text)), automatic_(text == "auto"), minimal_(text == "min") {
-  if (bytes_ || automatic_ || minimal_) return;
-  throw std::invalid_argument("'" + text + "' is not a limit; give " +
-                              std::string(engine::kSizeForms) +
-                              ", 'auto' for what the device has room for, 'min' for the least that "
-                              "the step can have, or None for no limit");
+    : bytes_(engine::parse_size(text)), share_(engine::parse_percentage(text)),
+      automatic_(text == "auto"), minimal_(text == "min") {
+  if (bytes_ || share_ || automatic_ || minimal_) return;
+  throw std::invalid_argument(
+      "'" + text + "' is not a limit; give " + std::string(engine::kSizeForms) +
+      ", a share of the device up to '100%', 'auto' for what the device has "
+      "room for, 'min' for the least that the step can have, or None for "
+      "no limit");
 }
 
 Budget::Budget(const Limit& limit, const Options& options) {
@@ -177,7 +199,7 @@ Budget::Budget(const Limit& limit, const Options& options) {
 
   const Lock lock;
   Runtime& runtime = Runtime::get(lock, device);
-  settings.limit = limit.bytes().value_or(engine::kNoLimit);
+  settings.limit = find_bytes(limit, runtime, settings).value_or(engine::kNoLimit);
   settings.automatic = limit.is_automatic();
   if (settings.automatic) {
     settings.limit = device.is_meta() ? settings.profile->memory : runtime.device().capacity();

@@ -31,6 +31,8 @@ DTR_API void set_interpreter_hooks(const InterpreterHooks& hooks);
 
 // Throws std::invalid_argument as a Budget with these options would.
 DTR_API void validate(const Options& options);
+// Empty unless the limit is a size or a share.
+DTR_API std::optional<std::int64_t> find_limit_bytes(const Limit& limit, const Options& options);
 // Throws if a budget that began now would not outlast what this thread is in.
 DTR_API void check_may_set_budget();
 // To be called before a storage is resized or moved, which PyTorch does without any operator.

@@ -108,6 +108,10 @@ Bytes Accelerator::ceiling() {
   return std::min(reserved_bytes() + static_cast<Bytes>(unreserved), allowed);
 }
 
+Bytes Accelerator::total_bytes() {
+  return static_cast<Bytes>(allocator_.getMemoryInfo(id().index()).second);
+}
+
 Bytes Accelerator::capacity() {
   // Libraries load their kernels as they go. That must not move the limit, or no plan would last.
   constexpr Bytes kSpareParts = 256;

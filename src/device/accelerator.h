@@ -54,6 +54,7 @@ class Accelerator final : public MeteredDevice {
   void note_failure_shown() { has_shown_a_failure_ = true; }
 
   Bytes capacity() override;
+  Bytes total_bytes() override;
   void take_figures(Stats& stats) override;
   c10::DataPtr make_buffer(Bytes bytes) override;
   bool has_allocated(const c10::DataPtr& buffer) const override;

@@ -50,6 +50,8 @@ class Cpu final : public MeteredDevice, public c10::Allocator {
            static_cast<Bytes>(kUsableShare * static_cast<double>(available_system_memory()));
   }
 
+  Bytes total_bytes() override { return total_system_memory(); }
+
   void notice(c10::StorageImpl& storage) override {
     c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
     if (data.get_deleter() == &release || data.get() == nullptr) return;

@@ -54,6 +54,8 @@ class Device {
   virtual Bytes bytes_in_use() = 0;
   // The largest limit that the device could honour now.
   virtual Bytes capacity() = 0;
+  // All of its memory, whoever holds it.
+  virtual Bytes total_bytes() = 0;
   // Returns the bytes in use. `highs` receives the successive maxima of the bytes allocated, less
   // those freed, since the last reading.
   virtual Bytes read(std::vector<Bytes>& highs) = 0;

@@ -14,6 +14,7 @@ class Meta final : public MeteredDevice {
   Meta() : MeteredDevice(c10::kMeta, Frees::kReported) {}
 
   Bytes capacity() override { return engine::kNoLimit; }
+  Bytes total_bytes() override { return engine::kNoLimit; }
 
   void notice(c10::StorageImpl& storage) override {
     c10::DataPtr& data = storage._mutable_data_ptr_no_checks();

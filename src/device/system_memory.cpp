@@ -48,7 +48,9 @@ const GroupFiles& files_of_version(bool is_second) {
   return is_second ? kSecond : kFirst;
 }
 
-Bytes room_in_group(const path& root, const GroupFiles& files, path group) {
+enum class Usage : std::uint8_t { kCounts, kIgnored };
+
+Bytes room_in_group(const path& root, const GroupFiles& files, path group, Usage usage) {
   Bytes room = engine::kNoLimit;
   for (group = group.relative_path();; group = group.parent_path()) {
     const path folder = root / files.mount / group;
@@ -58,19 +60,18 @@ Bytes room_in_group(const path& root, const GroupFiles& files, path group) {
       Bytes used = read_number(folder / files.usage).value_or(0);
       for (const char* field : files.reclaimable)
         used -= read_field(folder / "memory.stat", field).value_or(0);
-      room = std::min(room, *limit - std::max<Bytes>(used, 0));
+      room = std::min(room, *limit - (usage == Usage::kCounts ? std::max<Bytes>(used, 0) : 0));
     }
     if (group.empty()) return room;
   }
 }
 
-}  // namespace
-
-Bytes available_system_memory(const path& root) {
-  const auto kibibytes = read_field(root / "proc/meminfo", "MemAvailable:");
+Bytes find_room(const path& root, Usage usage) {
+  const auto kibibytes =
+      read_field(root / "proc/meminfo", usage == Usage::kCounts ? "MemAvailable:" : "MemTotal:");
   if (!kibibytes) {
     throw std::runtime_error(
-        "the limit 'auto' needs /proc/meminfo, which cannot be read; give the limit in bytes");
+        "this limit needs /proc/meminfo, which cannot be read; give the limit in bytes");
   }
   Bytes room = *kibibytes * 1024;
   std::ifstream groups(root / "proc/self/cgroup");
@@ -78,9 +79,15 @@ Bytes available_system_memory(const path& root) {
     const bool version2 = line.starts_with("0::");
     if (!version2 && line.find(":memory:") == std::string::npos) continue;
     const path group = line.substr(line.find(':', line.find(':') + 1) + 1);
-    room = std::min(room, room_in_group(root, files_of_version(version2), group));
+    room = std::min(room, room_in_group(root, files_of_version(version2), group, usage));
   }
   return std::max<Bytes>(room, 0);
 }
+
+}  // namespace
+
+Bytes available_system_memory(const path& root) { return find_room(root, Usage::kCounts); }
+
+Bytes total_system_memory(const path& root) { return find_room(root, Usage::kIgnored); }
 
 }  // namespace dtr::device

@@ -46,6 +46,15 @@ std::optional<Bytes> parse_size(std::string_view text) {
   return static_cast<Bytes>(bytes);
 }
 
+std::optional<double> parse_percentage(std::string_view text) {
+  text = trim(text);
+  double percent = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), percent);
+  const bool is_valid = error == std::errc() && trim(text.substr(end - text.data())) == "%" &&
+                        percent > 0 && percent <= 100;
+  return is_valid ? std::optional(percent / 100) : std::nullopt;
+}
+
 std::string format_size(Bytes bytes) {
   if (bytes > -1024 && bytes < 1024) return std::to_string(bytes) + " B";
   constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB"};

@@ -14,6 +14,8 @@ inline constexpr std::string_view kSizeForms =
 
 // Reads one of kSizeForms, in any case, rounding down. Empty if malformed, negative or too large.
 std::optional<Bytes> parse_size(std::string_view text);
+// 0.8 for "80%". Empty unless it is above 0 and at most 100%.
+std::optional<double> parse_percentage(std::string_view text);
 
 // For people: "1.50 GiB".
 std::string format_size(Bytes bytes);

@@ -59,8 +59,22 @@ def test_the_automatic_limit_is_above_what_is_in_use():
         assert dtr.memory_allocated() < run.stats.limit_bytes < 2**50
 
 
+def test_a_percentage_is_of_all_of_the_devices_memory():
+    def limit_of(share, **options):
+        with dtr.budget(share, **options) as run:
+            return run.stats.limit_bytes
+
+    whole = limit_of("100%", device="cpu")
+    assert limit_of("auto", device="cpu") < whole < 2**50
+    assert limit_of(" 62.5 %", device="cpu") == int(whole * 0.625)
+    assert limit_of("50%", device="meta") == limit_of("auto", device="meta") // 2
+    with pytest.raises(ValueError, match="offload_limit"):
+        dtr.budget(None, offload_limit="50%")
+
+
 @pytest.mark.parametrize(
-    "limit", [-1, "-1GiB", "", "lots", "50%", 0.5, True, float("nan"), [1], 2**70]
+    "limit",
+    [-1, "-1GiB", "", "lots", "0%", "101%", "%", "5%%", 0.5, True, float("nan"), [1], 2**70],
 )
 def test_a_bad_limit_lists_the_accepted_forms(limit):
     with pytest.raises(ValueError, match=r"2GiB.*'auto'.*None"):

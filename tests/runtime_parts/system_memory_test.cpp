@@ -31,6 +31,7 @@ TEST_CASE_METHOD(Machine, "without a container the machine's free memory counts"
   write("proc/self/cgroup", "0::/\n");
   write("sys/fs/cgroup/memory.max", "max\n");
   CHECK(available_system_memory(root) == 8'192'000);
+  CHECK(dtr::device::total_system_memory(root) == 9'216'000);
 }
 
 TEST_CASE_METHOD(Machine, "the tightest enclosing group counts, with its file cache as free") {
@@ -40,6 +41,7 @@ TEST_CASE_METHOD(Machine, "the tightest enclosing group counts, with its file ca
   write("sys/fs/cgroup/job/memory.current", "1000\n");
   write("sys/fs/cgroup/job/memory.stat", "active_file 7\ninactive_file 200\n");
   CHECK(available_system_memory(root) == 2207);
+  CHECK(dtr::device::total_system_memory(root) == 3000);
   write("sys/fs/cgroup/job/memory.high", "2000\n");
   CHECK(available_system_memory(root) == 1207);
   write("sys/fs/cgroup/job/memory.max", "max\n");
