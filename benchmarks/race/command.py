@@ -2,8 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from benchmarks.race import results, rounds
+from benchmarks.race import plot, results, rounds
 from benchmarks.race.jobs import JOBS
 from harness.launch import positive
 from harness.report import Report, Row
@@ -25,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--steps", type=positive, default=rounds.STEPS, help="the last third of them is timed"
     )
     parser.add_argument("--tiny", action="store_true", help="models of a few blocks, for a trial")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the results, as SVG")
 
 
 def race(options: Namespace) -> Report:
@@ -37,4 +39,6 @@ def race(options: Namespace) -> Report:
             finished[job.title] = rounds.race(job, options.rounds, options.steps, options.tiny)
     results.add_to(report, finished)
     report.details = results.details(finished)
+    if options.plot:
+        plot.draw(finished, options.plot)
     return report

@@ -51,10 +51,12 @@ def timings():
 
 def test_a_job_runs_at_each_peers_peak(tmp_path, monkeypatch, capsys):
     options = ["--jobs=resnet50", "--tiny", "--rounds=1", "--steps=2", f"--results={tmp_path}"]
+    options.append(f"--plot={tmp_path}/race.svg")
     monkeypatch.setattr(sys, "argv", ["benchmarks", "race", *options])
     monkeypatch.setenv("DTR_STAND_IN_CPU_CLOCK", "1")  # So that it is unset after the test.
     main()
 
+    assert "not a GPU" in (tmp_path / "race.svg").read_text()
     saved = json.loads((tmp_path / "race.resnet50.json").read_text())
     for text in (capsys.readouterr().out, saved["machine"]):
         assert "CUDA stand-in, no GPU, modelled times" in text

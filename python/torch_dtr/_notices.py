@@ -12,8 +12,8 @@ from ._native import _C
 _CHECKPOINTING = (
     "torch_dtr: {module} runs again during the backward pass, so gradient checkpointing seems to "
     "be on. It recomputes even where the limit has room, and the budget does the same job. Switch "
-    "it off: gradient_checkpointing=False (TRL's default is True), or "
-    "model.gradient_checkpointing_disable()."
+    "it off: gradient_checkpointing=False, from Transformers 5.23 activation_checkpointing=False "
+    "(TRL's default is True), or model.gradient_checkpointing_disable()."
 )
 _DATA_PARALLEL = (
     "torch_dtr: DataParallel runs {module} on threads of its own, which the budget does not cover, "
@@ -35,8 +35,14 @@ def watching_for_checkpoints() -> Iterator[None]:
 
 
 def on_call_in_backward(module: nn.Module) -> None:
-    if _limited_budgets and torch.is_grad_enabled() and _C.is_intercepting():
+    is_recomputing = _limited_budgets and torch.is_grad_enabled() and _C.is_intercepting()
+    if is_recomputing and not _is_head(module):
         _give(_CHECKPOINTING, module)
+
+
+def _is_head(module: nn.Module) -> bool:
+    """A chunked loss runs its head again too, and that does save what a budget cannot."""
+    return isinstance(module, nn.Linear) and module.out_features > 4 * module.in_features
 
 
 def on_new_module(module: nn.Module) -> None:

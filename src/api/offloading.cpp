@@ -1,16 +1,13 @@
 #include "api/offloading.h"
 
-#include <c10/core/CPUAllocator.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include <dtr/dtr.h>
-#include "api/internal.h"
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/exposure.h"
 #include "checkpoint_tensor/kernel_scope.h"
 #include "locking/lock.h"
+#include "runtime/offloading/mapped_files.h"
 #include "runtime/runtime.h"
 #include "runtime/scope/autograd_clock.h"
 
@@ -90,15 +87,8 @@ void internal::expect_offloadable_state(bool expects) {
 void internal::copy_out_of_file(const c10::Storage& storage) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   if (!checkpoint_tensor::is_in_private_mapping(impl)) return;
-  before_reallocation(storage);
-  // The mapping stays as long as the copy, as a NumPy array may have its address.
-  using Both = std::pair<c10::DataPtr, c10::DataPtr>;
-  auto both =
-      std::make_unique<Both>(c10::GetCPUAllocator()->allocate(impl.nbytes()), c10::DataPtr());
-  void* const copy = std::memcpy(both->first.get(), impl.data(), impl.nbytes());
-  both->second = std::move(impl._mutable_data_ptr_no_checks());
-  impl.set_data_ptr_noswap(
-      {copy, both.release(), [](void* owner) { delete static_cast<Both*>(owner); }, c10::kCPU});
+  runtime::detach_from_file(impl._mutable_data_ptr_no_checks().get(),
+                            static_cast<engine::Bytes>(impl.nbytes()));
 }
 
 std::optional<c10::Storage> internal::view_on_host(const at::Tensor& tensor) {

@@ -1,6 +1,7 @@
 #include "engine/chain_finder.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace dtr::engine {
 namespace {
@@ -31,20 +32,18 @@ void Readers::add(std::span<Value* const> its_inputs, const RowInfo& rows) {
   scratch_bytes = std::max(scratch_bytes, rows.scratch_bytes);
   result_bytes += rows.result_bytes;
   narrow_bytes += rows.narrow_bytes;
+  is_split = is_split || rows.is_split();
 }
 
 void Readers::add(const Operator& op) {
   std::vector<Value*> values;
   for (const Operator::Input& input : op.inputs) values.push_back(input.value);
   add(values, op.rows);
+  for (const Operator::Output& further : op.outputs | std::views::drop(1))
+    narrow_bytes += further.bytes;
 }
 
-Bytes ample_scratch(const TiledRun& run) {
-  const bool is_known = std::ranges::any_of(run.streamed, [&](const TiledRun::Streamed& one) {
-    return one.producer->rows.is_split() && one.producer->rows.scratch_bytes == run.scratch_bytes;
-  });
-  return (is_known ? 1 : 2) * run.scratch_bytes + run.narrow_bytes;
-}
+Bytes ample_scratch(const TiledRun& run) { return 2 * run.scratch_bytes + run.narrow_bytes; }
 
 bool ChainFinder::can_be_streamed(const Value& value) {
   return value.needs_replay() && is_made_by_rows(value);
@@ -90,6 +89,8 @@ TiledRun ChainFinder::find(const Readers& readers, std::span<Value* const> as_if
       for (const Operator::Input& input : run.streamed[i].producer->inputs) visit(input.value);
     }
     if (std::ranges::any_of(whole, is_streamed)) continue;
+    // A split call's scratch is for a chain. By itself it holds only a block, and copies of inputs.
+    if (readers.is_split && run.streamed.empty()) run.scratch_bytes /= 2;
     std::ranges::sort(run.streamed, {}, [](const auto& streamed) { return streamed.value->id; });
     return run;
   }
@@ -106,12 +107,25 @@ Bytes ChainFinder::need_of(const TiledRun& run, const Readers& readers) const {
   return source_bytes + fresh_bytes + ample_scratch(run);
 }
 
+bool ChainFinder::could_barely_fit(const Readers& readers) const {
+  const TiledRun run = find(readers);
+  return could_fit(need_of(run, readers) - run.scratch_bytes);
+}
+
+bool ChainFinder::could_be_streamed_if_evicted(const Value& value) const {
+  return residency_.can_evict(value) && !value.is_stored() && is_made_by_rows(value);
+}
+
+bool ChainFinder::evict_to_stream(Value& value) {
+  return could_be_streamed_if_evicted(value) && evictor_.try_evict(value);
+}
+
 // The latest one that was made whole while there was room. Null if there is none.
 Value* ChainFinder::find_source_to_stream(const TiledRun& run, const Readers& readers) const {
   Value* latest = nullptr;
   for (Value* source : run.sources) {
-    const bool could_be_streamed = !has(readers.whole, source) && residency_.can_evict(*source) &&
-                                   !source->is_stored() && is_made_by_rows(*source) &&
+    const bool could_be_streamed = !has(readers.whole, source) &&
+                                   could_be_streamed_if_evicted(*source) &&
                                    takes_part_of_the_room(source->bytes, kPartsToStream);
     if (could_be_streamed && (latest == nullptr || source->id > latest->id)) latest = source;
   }

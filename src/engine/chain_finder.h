@@ -15,10 +15,10 @@ struct Readers {
   Bytes scratch_bytes = 0;
   Bytes result_bytes = 0;  // Of a result with whole rows that needs a buffer.
   Bytes narrow_bytes = 0;
+  bool is_split = false;
 };
 
-// The scratch is an estimate, so a choice that cannot be undone leaves room for twice as much. That
-// of split calls is known better, and is a large part of the room.
+// The scratch is an estimate, so a choice that cannot be undone leaves room for twice as much.
 Bytes ample_scratch(const TiledRun& run);
 
 class ChainFinder {
@@ -31,9 +31,10 @@ class ChainFinder {
   // Makes the chain longer or shorter if its sources would leave no room for the run. It evicts
   // only values that have no copy, so it never waits for a disk.
   TiledRun find_one_that_fits(Readers readers);
-  bool could_fit(const Readers& readers) const {
-    return could_fit(need_of(find(readers), readers));
-  }
+  // False if the value could not be streamed afterwards, and so stays.
+  bool evict_to_stream(Value& value);
+  // With no margin for an error in the scratch.
+  bool could_barely_fit(const Readers& readers) const;
 
   // Whether the bytes would fit once all that can go has been evicted.
   bool could_fit(Bytes bytes) const { return context_.fits(bytes - residency_.evictable_bytes()); }
@@ -47,6 +48,7 @@ class ChainFinder {
   // `as_if_evicted` are resident values that are to be streamed.
   TiledRun find(const Readers& readers, std::span<Value* const> as_if_evicted) const;
   bool is_worth_streaming(const Value& value) const;
+  bool could_be_streamed_if_evicted(const Value& value) const;
   Bytes need_of(const TiledRun& run, const Readers& readers) const;
   Value* find_source_to_stream(const TiledRun& run, const Readers& readers) const;
   void lengthen(const Readers& readers);

@@ -279,6 +279,7 @@ void Engine::note_untracked(std::span<const Bytes> peaks, Bytes level) {
 
 void Engine::note_backward() {
   constants_.begin_backward();
+  splitter_.begin_backward();
   emit(Event::Kind::kBackward);
 }
 

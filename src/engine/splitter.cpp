@@ -26,6 +26,14 @@ std::int32_t choose_block_rows(const SplitInfo& call, Bytes room) {
   return static_cast<std::int32_t>(rows / unit * unit);
 }
 
+// What the limit leaves beside the model. Other memory counts only in coarse steps, as it may
+// depend on when another thread loads a batch, or on the garbage collector.
+Bytes find_steady_room(const SplitInfo& call, Bytes limit, const Splitter::Holdings& holdings) {
+  Bytes room = limit - std::min(call.model_bytes, holdings.staying);
+  while (room > 0 && room / 4 * 3 > limit - holdings.staying) room = room / 4 * 3;
+  return room;
+}
+
 // Follows what a trace's program holds.
 class HoldingsOfTrace {
  public:
@@ -70,6 +78,8 @@ class HoldingsOfTrace {
 bool Splitter::is_wide(Bytes bytes, Bytes room) { return bytes > room / kPartsToSplit; }
 
 void Splitter::begin_step() {
+  is_in_backward_ = false;
+  whole_bytes_ = 0;
   room_.reset();
   block_rows_.clear();
 }
@@ -83,11 +93,17 @@ RowInfo Splitter::split(const SplitInfo& call, Bytes room) {
 }
 
 RowInfo Splitter::decide(const SplitInfo& call, Bytes limit, const Holdings& holdings) {
-  const Bytes room = room_.value_or(limit - holdings.staying);
-  const bool has_room = holdings.staying + holdings.evictable + call.plain_bytes <= limit;
-  if (!is_wide(call.wide_bytes, room) || (has_room && !room_)) return {};
+  const Bytes spare = limit - holdings.staying - holdings.evictable;
+  // Inference has no steps, so each batch that has room begins anew.
+  if (room_ && !is_in_backward_ && spare >= 3 * call.wide_bytes) begin_step();
+  const Bytes room = room_.value_or(find_steady_room(call, limit, holdings));
+  if (!is_wide(call.wide_bytes, room)) return {};
+  if (!room_ && spare >= call.plain_bytes) {
+    whole_bytes_ = std::max(whole_bytes_, call.rows.result_bytes);
+    return {};
+  }
   room_ = room;
-  return split(call, room);
+  return split(call, room - whole_bytes_);
 }
 
 Trace split_calls(Trace trace, Bytes limit) {
@@ -95,6 +111,7 @@ Trace split_calls(Trace trace, Bytes limit) {
   HoldingsOfTrace holdings;
   for (Event& event : trace) {
     if (event.kind == Event::Kind::kStep) splitter.begin_step();
+    if (event.kind == Event::Kind::kBackward) splitter.begin_backward();
     if (event.kind == Event::Kind::kCall && event.call.split) {
       if (const RowInfo rows = splitter.decide(event.call.split, limit, holdings.now()))
         event.call.rows = rows;

@@ -28,6 +28,7 @@ class Splitter {
   // Whether a tensor is so large that it is better never made whole, in this room.
   static bool is_wide(Bytes bytes, Bytes room);
   void begin_step();
+  void begin_backward() { is_in_backward_ = true; }
   // Splits the call, with blocks that suit the room.
   RowInfo split(const SplitInfo& call, Bytes room);
   bool is_wide_in_this_step(Bytes bytes) const { return room_ && is_wide(bytes, *room_); }
@@ -35,6 +36,8 @@ class Splitter {
   RowInfo decide(const SplitInfo& call, Bytes limit, const Holdings& holdings);
 
  private:
+  bool is_in_backward_ = false;
+  Bytes whole_bytes_ = 0;      // Of the largest wide result that this step has left whole.
   std::optional<Bytes> room_;  // As it was when the step outgrew its limit.
   // By the bytes of a row. So a product, its loss and its gradients all have the same blocks.
   std::map<Bytes, std::int32_t> block_rows_;

@@ -18,7 +18,7 @@
 //     g @ w      # So does this.
 //     ...        # Whichever is needed first is replayed, and the other rides along on its tiles.
 //
-// The driver keeps all such results before any call that has to run, so none waits for long.
+// Before any call that has to run, the driver has all such results computed and makes them plain.
 #pragma once
 
 #include <vector>
@@ -52,7 +52,8 @@ struct TiledRun {
   // A value is null until the replay begins, and stays so if nobody needs it then.
   std::vector<Streamed> riders;
   Bytes scratch_bytes = 0;
-  Bytes narrow_bytes = 0;  // Of the call and its riders, as in RowInfo.
+  // Of the call and its riders, as in RowInfo, and of all results after their first.
+  Bytes narrow_bytes = 0;
   Value* donor = nullptr;  // It counts as evicted already, and the backend takes its buffer.
 };
 

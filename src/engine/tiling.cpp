@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "engine/splitter.h"
+
 namespace dtr::engine {
 namespace {
 
@@ -10,8 +12,6 @@ namespace {
 // this, as a loss holds three at once. Otherwise evicting other values does as well, with no
 // copying of tiles.
 constexpr Bytes kPartsToTile = 4;
-// In a step that splits calls, that holds for all that is as wide as their results.
-constexpr Bytes kPartsToTileIfSplit = 8;
 
 // With a workspace, such as the copy that logsumexp makes, tiles take less even by themselves.
 bool saves_workspace(const RowInfo& rows) {
@@ -44,13 +44,16 @@ void Tiling::begin_step() {
 }
 
 bool Tiling::may_tile(Bytes bytes) const {
-  return has_tiled_in_this_step() || chains_.takes_part_of_the_room(bytes, kPartsToTileIfSplit);
+  return has_tiled_in_this_step() || chains_.takes_part_of_the_room(bytes, 2 * kPartsToTile);
 }
 
 // To run whole, a call needs room for its evicted inputs too, and for what they are made from.
 bool Tiling::is_too_large(Values inputs, const RowInfo& rows) const {
-  const Bytes parts = chains_.has_split || rows.is_split() ? kPartsToTileIfSplit : kPartsToTile;
-  if (!chains_.takes_part_of_the_room(extent_of(inputs, rows), parts)) return false;
+  const Bytes extent = extent_of(inputs, rows);
+  // A step that splits calls makes no wide value whole just because it fits for the moment.
+  if ((chains_.has_split || rows.is_split()) && Splitter::is_wide(extent, residency_.room()))
+    return true;
+  if (!chains_.takes_part_of_the_room(extent, kPartsToTile)) return false;
   const TiledRun chain = chains_.find(readers_of(inputs, rows));
   Bytes bytes = rows.whole_bytes + missing_bytes(chain.sources);
   for (const TiledRun::Streamed& streamed : chain.streamed) {
@@ -90,14 +93,20 @@ Way Tiling::plan_call(Values inputs, std::string_view name, CallByRows& call) {
       readers.whole.push_back(inputs[call.overwrites]);
       readers.result_bytes = 0;
     }
-    call.run = chains_.find_one_that_fits(std::move(readers));
-  } else {
-    // Even such a result takes a tile, to find its type and its errors.
-    readers.result_bytes = readers.narrow_bytes = 0;
-    chains_.find_one_that_fits(std::move(readers));
-    has_tiled_ = true;
+    call.run = chains_.find_one_that_fits(readers);
+    // What a call overwrites may have been made whole while there was room, and now be in the way.
+    const bool gives_way = call.overwrites >= 0 && call.rows.may_be_born_evicted &&
+                           !chains_.could_barely_fit(readers) &&
+                           chains_.evict_to_stream(*inputs[call.overwrites]);
+    if (!gives_way) return way;
+    call.run = {};
+    readers = readers_of(inputs, call.rows);
   }
-  return way;
+  // Even a result that is born evicted takes a tile, to find its type and its errors.
+  readers.result_bytes = readers.narrow_bytes = 0;
+  chains_.find_one_that_fits(std::move(readers));
+  has_tiled_ = true;
+  return Way::kBornEvicted;
 }
 
 std::shared_ptr<TiledRun> Tiling::plan_replay(const Operator& op) {
@@ -130,7 +139,7 @@ std::shared_ptr<TiledRun> Tiling::plan_with_riders(const Operator& op) {
     if (rider == &op || rider->pending_replays > 0) continue;
     Readers more = readers;
     more.add(*rider);
-    if (!chains_.could_fit(more)) continue;
+    if (!chains_.could_barely_fit(more)) continue;
     readers = std::move(more);
     riders.push_back({nullptr, rider});
   }

@@ -41,7 +41,8 @@ struct SplitInfo {
   Bytes row_bytes = 0;         // Of its widest row, in float32.
   std::int64_t most_rows = 0;  // That a block needs to keep the device busy.
   Bytes weight_bytes = 0;      // Of a product's right factor in float32, as its gradient will be.
-  RowInfo rows;                // If it is split, but for what depends on the size of its blocks.
+  Bytes model_bytes = 0;       // Of the weights and optimizer state that cannot leave the device.
+  RowInfo rows;                // As it will be if it is split. The Splitter adds the blocks' size.
 
   explicit operator bool() const { return wide_bytes > 0; }
 };

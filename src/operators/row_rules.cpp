@@ -58,7 +58,7 @@ Rules make_rules() {
            "_to_copy"});
   rules["_to_copy"].type = 1;
   add({.temporaries = 1}, {"log_sigmoid_forward"});
-  add({.may_copy_strides = true}, {"log_sigmoid_backward"});
+  add({.buffer = 2, .may_copy_strides = true}, {"log_sigmoid_backward"});
   add({.is_predicate = true},
       {"eq.Tensor", "eq.Scalar", "ne.Tensor", "ne.Scalar", "lt.Tensor", "lt.Scalar", "le.Tensor",
        "le.Scalar", "gt.Tensor", "gt.Scalar", "ge.Tensor", "ge.Scalar", "logical_and", "logical_or",

@@ -30,6 +30,7 @@ struct RowRule {
   int dim = kAbsent;      // Must name the last dimension, unless it is a slice's.
   int type = kAbsent;     // The result's, if it is given.
   int columns = kAbsent;  // The tensor whose rows are as wide as the result's, if that is another.
+  int buffer = kAbsent;   // A tensor that is empty on devices that have no use for it.
   // An elementwise loss takes the mean or the sum of its terms, as this says.
   int reduction = kAbsent;
   // Its gradient is divided by the number of terms, if this says that the loss was a mean.
@@ -48,7 +49,7 @@ struct RowRule {
   bool may_copy_strides = false;  // Its kernel may make the result with empty_like.
   // It can fail on the values of its arguments. In a backward pass they have been checked already.
   bool checks_values = false;
-  int temporaries = 0;          // Or further results, of its input's size.
+  int temporaries = 0;  // How many tensors of its input's size it makes beside its first result.
   int half_to_float = kAbsent;  // The position of a flag that makes its result float32.
   // On an accelerator it adds with atomics, in any order, unless this index has one column.
   int racy_index = kAbsent;

@@ -156,7 +156,7 @@ class Runtime final : private TrackedStorages::Listener {
                      limiter_, checks_, offloader_,       replay_costs_};
 
   Gradients gradients_{engine_, scopes_, steps_, storages_};
-  RowPlanner rows_{engine_, scopes_, held_, limiter_};
+  RowPlanner rows_{engine_, scopes_, held_, process_.roles, limiter_};
   Classifier classifier_{device_, scopes_, held_, gradients_, rows_};
   CallCosts call_costs_{scopes_, steps_, statistics_, slowdown_};
   Preparer preparer_{classifier_, gradients_, storages_, guard_, process_.writes, offloader_};

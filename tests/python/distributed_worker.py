@@ -120,6 +120,7 @@ def offload_under(shard, folder):
         return fingerprint(model_state(model)), run
 
     want, _ = program(contextlib.nullcontext())
+    gc.collect()  # Or the first model would make the start the peak.
     got, run = program(evict_everything(device=CPU, offload=folder))
     return {
         "same": got == want,

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from losses import Head
 from support import assert_same_bits
 from test_accelerator import BATCH_SCALE, DEVICE, allocated, peak_of
@@ -43,3 +44,19 @@ def test_with_split_products_a_loss_takes_less_than_its_logits_and_repeats_its_b
     assert run.stats.split_ops > 0
     assert_same_bits(found, found[:1] * 4)
     assert (found[0].float() - want).norm() <= 2**-7 * want.float().norm()
+
+
+def test_the_gradient_of_logsigmoid_runs_by_rows_though_its_buffer_may_be_empty():
+    torch.manual_seed(0)
+    sizes = (2048, 256 * BATCH_SCALE)
+    left, right = (torch.randn(rows, 16).to(DEVICE).requires_grad_() for rows in sizes)
+
+    def step():
+        loss = F.logsigmoid(left @ right.T * 2).sum(-1).mean()
+        return [gradient.cpu() for gradient in torch.autograd.grad(loss, (left, right))]
+
+    want = step()
+    limit = allocated() + int(1.7 * 4 * sizes[0] * sizes[1])
+    with dtr.budget(limit, max_slowdown=99) as run:
+        assert peak_of(lambda: assert_same_bits(step(), want)) <= limit
+    assert run.stats.tiled_ops > 0

@@ -42,6 +42,14 @@ def test_checkpointing_is_named_once(reentrant, notices):
     assert "gradient_checkpointing=False" in notice
 
 
+def test_a_head_that_a_chunked_loss_runs_again_is_not_taken_for_checkpointing(notices):
+    head, hidden = nn.Linear(16, 512), torch.randn(64, 16, requires_grad=True)
+    with budget(room_for(99)):
+        for chunk in hidden.chunk(2):
+            checkpoint(head, chunk, use_reentrant=False).square().sum().backward()
+    assert notices() == []
+
+
 def test_data_parallel_is_named_once(notices):
     class OnTwoCards(nn.DataParallel):
         def __init__(self, module):

@@ -142,9 +142,9 @@ def test_history_goes_before_a_program_that_evicts_is_refused():
     with budget(room_for(4.2)) as run:
         spare = [x.sin() for _ in range(8)]
         wide = torch.randn(ROWS, WIDTH // 2).repeat(1, 4)
-        cosines = wide.cos()  # It runs whole, so there is room for both only without the noise.
+        sums = wide.cumsum(0)  # It runs whole, so there is room for both only without the noise.
         assert not dtr.is_checkpoint(wide)
-        del wide, cosines
+        del wide, sums
         assert_same_bits(spare[0], x.sin())
     assert run.stats.recomputed_ops > 0
 

@@ -561,6 +561,7 @@ def test_what_lightning_has_loaded_does_not_change_with_its_file(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_what_a_lightning_hook_keeps_of_a_checkpoint_outlives_its_file(tmp_path):
+    import fsspec
     import lightning
 
     class Task(lightning.LightningModule):
@@ -580,7 +581,7 @@ def test_what_a_lightning_hook_keeps_of_a_checkpoint_outlives_its_file(tmp_path)
                 checkpoint["cannot be pickled"] = lambda: None
 
         def on_load_checkpoint(self, checkpoint):
-            self.kept = checkpoint["average"][1]
+            self.kept, self.array = checkpoint["average"][1], checkpoint["average"].numpy()
 
     quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_checkpointing"], False)
     (path := tmp_path / "saved/last.ckpt").parent.mkdir()
@@ -596,7 +597,11 @@ def test_what_a_lightning_hook_keeps_of_a_checkpoint_outlives_its_file(tmp_path)
             second.save_checkpoint(path)
         assert {file: file.read_bytes() for file in path.parent.iterdir()} == {path: saved}
         path.write_bytes(bytes(len(saved)))
-        assert task.kept.min() == 1
+        assert task.kept.min() == task.array.min() == 1
+        for other in (tmp_path / ("long" * 60), "memory://saved/model[1].ckpt"):
+            first.save_checkpoint(other)
+            with fsspec.open(other) as file:
+                assert torch.load(file)["epoch"] == 1
 
 
 def test_state_whose_address_was_taken_stays_when_a_full_budget_opens(tmp_path):

@@ -134,7 +134,8 @@ def test_an_inexact_long_sequence_needs_less_than_its_logits_and_repeats_itself(
         with scope() as run:
             losses = long_sequence.train(model, tokens, steps=2)
         update = parameters_to_vector(model.parameters()).detach() - start
-        return torch.stack(losses), update, run
+        # What a budget does not allocate takes none of its room, so each run has the same.
+        return [torch.from_numpy(t.numpy().copy()) for t in (torch.stack(losses), update)], run
 
     def inexact():
         """Gradients and AdamW's state must fit this room too."""
@@ -142,14 +143,14 @@ def test_an_inexact_long_sequence_needs_less_than_its_logits_and_repeats_itself(
         logits_bytes = LENGTH * long_sequence.VOCABULARY * 4
         return budget(dtr.memory_allocated("cpu") + logits_bytes * 7 // 8, exact=False)
 
-    plain_losses, plain_update, _ = train(contextlib.nullcontext)
-    losses, update, run = train(inexact)
+    (plain_losses, plain_update), _ = train(contextlib.nullcontext)
+    (losses, update), run = train(inexact)
     assert run.stats.split_ops > 0
     assert run.stats.recomputed_ops > 0
     assert run.stats.peak_bytes <= run.stats.limit_bytes
     torch.testing.assert_close(losses, plain_losses)
     assert (update - plain_update).norm() < 1e-4 * plain_update.norm()
-    assert_same_bits(train(inexact)[:2], (losses, update))
+    assert_same_bits(train(inexact)[0], [losses, update])
 
 
 if __name__ == "__main__":

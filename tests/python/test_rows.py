@@ -65,6 +65,42 @@ def test_no_limit_is_refused_where_a_loss_reads_its_scores_twice(loss, exact):
         assert run.stats.peak_bytes <= run.stats.limit_bytes
 
 
+def soft_targets(scores):
+    terms = F.binary_cross_entropy_with_logits(scores, scores.detach().sigmoid(), reduction="none")
+    return terms.sum(-1).mean()
+
+
+def signed_pairs(scores):
+    signs = (torch.arange(1024) == torch.arange(512)[:, None]).float() * 2 - 1
+    return -F.logsigmoid(signs * scores).sum()
+
+
+def shifted_pair(scores):
+    chosen, rejected = (
+        part[:-1].log_softmax(-1)[:, 0].sum() for part in (scores[:256], scores[256:])
+    )
+    return -F.logsigmoid((chosen - rejected) / 100)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("loss_of", [soft_targets, signed_pairs, shifted_pair])
+def test_no_limit_is_refused_where_a_lower_one_works(loss_of, exact):
+    left, right = (torch.randn(rows, 16, requires_grad=True) for rows in (512, 1024))
+
+    def fits(tenths_of_the_scores):
+        limit = dtr.memory_allocated("cpu") + 512 * 1024 * 4 * tenths_of_the_scores // 10
+        try:
+            with budget(limit, exact=exact, max_slowdown=99):
+                torch.autograd.grad(loss_of(left @ right.T * 2), (left, right))
+        except dtr.BudgetExceeded:
+            return False
+        return True
+
+    found = [fits(tenths) for tenths in range(5, 42)]
+    assert found == sorted(found)
+    assert found[-1]
+
+
 def test_no_limit_is_refused_where_a_second_tensor_only_just_fits():
     head = Head("causal")
     resting, logits = limit_at(0, head), 2 * 96 * 2048 * 4

@@ -223,6 +223,26 @@ def test_a_step_that_has_room_is_not_split(limit):
     assert run.stats.split_ops == 0
 
 
+def test_a_small_batch_is_not_split_for_following_a_large_one():
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(SAMPLES * TOKENS, WIDTH), torch.randn(WIDTH, WORDS)
+    want = (hidden[:100] @ weight).logsumexp(-1)
+    with budget(room_for(0.5), exact=False) as run, torch.no_grad():
+        (hidden @ weight).logsumexp(-1)
+        split_for_the_large_one = run.stats.split_ops
+        assert_same_bits((hidden[:100] @ weight).logsumexp(-1), want)
+    assert run.stats.split_ops == split_for_the_large_one > 0
+
+
+def test_a_sum_in_float64_keeps_that_precision():
+    terms = torch.rand(512, 1024)
+    want = (terms * 3).sum(dtype=torch.float64)
+    with tile_everything(device="cpu", exact=False) as run:
+        got = (terms * 3).sum(dtype=torch.float64)
+    torch.testing.assert_close(got, want, rtol=1e-13, atol=0)
+    assert run.stats.split_ops > 0
+
+
 def test_the_default_is_exact_and_its_refusal_names_the_option():
     model = Model()
     with pytest.raises(dtr.BudgetExceeded, match="exact=False"), budget(room_for(0.5)):

@@ -48,7 +48,7 @@ struct CallRig : Rig {
   ModelState model_state{engine, scopes, steps, allowed, storages, limiter, offloadables};
   Attribution attribution{origins, advisor};
   Gradients gradients{engine, scopes, steps, storages};
-  RowPlanner rows{engine, scopes, held, limiter};
+  RowPlanner rows{engine, scopes, held, roles, limiter};
   Classifier classifier{device, scopes, held, gradients, rows};
   CallCosts costs{scopes, steps, statistics, slowdown};
   Preparer preparer{classifier, gradients, storages, guard, writes, offloader};

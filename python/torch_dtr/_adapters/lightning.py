@@ -3,12 +3,12 @@
 It would do so three times: to build a checkpoint, to resume from one, and when it ends.
 """
 
-import contextlib
 import functools
 import uuid
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -48,16 +48,20 @@ def _patch_saving(module: ModuleType) -> None:
 
 
 def _save(checkpoint: object, filesystem: Any, path: str) -> None:
-    """An older file stays until the new one is whole. Both lie on one disk: /tmp may be memory."""
-    partial = f"{path}.{uuid.uuid4().hex}.partial"
-    try:
-        with filesystem.open(partial, "wb") as file:
+    """An older file stays until the new one is whole."""
+    if "file" not in filesystem.protocol:
+        with filesystem.transaction, filesystem.open(path, "wb") as file:
             torch.save(checkpoint, file)
-        filesystem.mv(partial, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            filesystem.rm_file(partial)
-        raise
+        return
+    # A local transaction would go through /tmp, which may be memory.
+    target = Path(filesystem._strip_protocol(path))
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            torch.save(checkpoint, file)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _patch_resuming(module: ModuleType) -> None:

@@ -1,6 +1,7 @@
 #include "engine/planner/tiled_step.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace dtr::engine::planner {
 namespace {
@@ -122,8 +123,10 @@ TiledStep::TiledStep(const Step& original, Bytes least_bytes)
   for (Index index = 0; index < step.size(); ++index) {
     Moment& moment = step.moments[index];
     Chain chain = tiling.chain_of(index);
-    const Bytes own_bytes =
+    Bytes own_bytes =
         std::min(moment.rows.result_bytes, moment.rows.whole_bytes) + moment.rows.narrow_bytes;
+    for (const Index further : step.outputs_of(index) | std::views::drop(1))
+      own_bytes += original.items[further].bytes;
     const bool has_workspace = moment.rows.whole_bytes - own_bytes >= least_bytes;
     if (tiling.makes_unborn(index)) {
       ways[index] = Way::kBornEvicted;

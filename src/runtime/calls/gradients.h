@@ -34,10 +34,11 @@ class Gradients {
   void note_recorded() { has_recorded_any_ = true; }
   void keep_recorded();
 
-  // See Note [Riders]. The last computes the results and makes them plain, and may free the lock.
+  // For the results of calls that wait; see Note [Riders].
   void note_waiting(CheckpointStorage& result);
   bool is_any_waiting() const { return !waiting_.empty(); }
   bool reads_waiting(const Call& call) const;
+  // Computes them all, and makes them plain. It may free the lock.
   void keep_waiting();
 
  private:

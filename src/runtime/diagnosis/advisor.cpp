@@ -60,9 +60,9 @@ std::string list_remedies(const Advisor::Needs& needs, const Advisor::Means& mea
   }
   const Bytes room = most - needs.of_model + (means.offloads ? needs.movable : 0);
   if (room > 0 && means.is_exact && engine::Splitter::is_wide(needs.splittable, room)) {
-    text += " Pass exact=False, so that a product's result of " +
+    text += " Try exact=False, under which a product's result of " +
             engine::format_size(needs.splittable) +
-            " is never held whole; the last bits may then differ from plain PyTorch's.";
+            " need not be whole; the last bits may then differ from plain PyTorch's.";
   }
   if (room > 0) text += " Use a smaller batch.";
   return text.empty() ? " Train fewer of the weights, or a smaller model." : text;

@@ -20,7 +20,8 @@ constexpr auto kDescriptions = std::to_array<Description>({
     {"optimizer update", ""},
     {"tuned convolution", "Set: torch.backends.cudnn.benchmark = False"},
     {"shares storages",
-     "{} communicates or keeps its arguments. Wrap the block in torch.utils.checkpoint."},
+     "{} communicates or keeps its arguments. Wrap the block in torch.utils.checkpoint, or let its "
+     "results move off the device: dtr.budget(..., offload=...)"},
     {"hidden state or resizing",
      "{} cannot run twice. Wrap the block in torch.utils.checkpoint, or for an RNN set: "
      "torch.backends.cudnn.enabled = False"},
@@ -58,8 +59,9 @@ constexpr auto kDescriptions = std::to_array<Description>({
      "Its inputs were freed before the backward pass, as FSDP1 does with weights. Use FSDP2, "
      "whose gathers torch_dtr follows: torch.distributed.fsdp.fully_shard(block)"},
     {"kept",
-     "Another thread or stream used it, or its inputs were overwritten or took more memory than it "
-     "does. Drop a result of an earlier step before the weights change: del outputs"},
+     "A collective, another thread or another stream used it, or its inputs were overwritten or "
+     "took more memory than it does. Pass offload= for what a collective returns. Drop a result "
+     "of an earlier step before the weights change: del outputs"},
     {"kept",
      "A weight that it was computed from has been overwritten. Drop a result of an earlier step "
      "before the weights change: del outputs"},
@@ -70,9 +72,10 @@ constexpr auto kDescriptions = std::to_array<Description>({
     {"DDP's buckets",
      "DDP keeps a copy of all gradients, which cannot be offloaded. Train fewer weights, as with "
      "LoRA, or use FSDP2: torch.distributed.fsdp.fully_shard(block)"},
-    {"FSDP2's shards",
-     "FSDP2 holds on to its shards of the weights and of their gradients. Use more ranks, or let "
-     "it move them itself: fully_shard(block, offload_policy=CPUOffloadPolicy())"},
+    {"shards",
+     "FSDP2's shards of the weights and their gradients stay, as do those of tensor parallelism. "
+     "Use more ranks, or let FSDP2 move them: fully_shard(block, "
+     "offload_policy=CPUOffloadPolicy())"},
 });
 static_assert(kDescriptions.size() == static_cast<std::size_t>(Verdict::kShard) + 1);
 

@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstring>
+
 #include "transfer/folder.h"
 
 namespace dtr::runtime {
@@ -28,6 +30,20 @@ void read_into_cache(void* data, Bytes bytes) {
 void page_out(void* data, Bytes bytes) {
   constexpr int kPageOut = 21;  // MADV_PAGEOUT, likewise.
   locking::when_unlocked([=] { advise_of_pages(data, bytes, kPageOut); });
+}
+
+void detach_from_file(void* data, Bytes bytes) {
+  const Bytes page = sysconf(_SC_PAGESIZE);
+  const Bytes before = reinterpret_cast<Bytes>(data) % page;
+  char* const start = static_cast<char*>(data) - before;
+  const Bytes length = engine::round_up(before + bytes, page);
+  void* const copy =
+      mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (copy == MAP_FAILED) throw std::bad_alloc();
+  std::memcpy(copy, start, length);
+  if (mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, start) != MAP_FAILED) return;
+  munmap(copy, length);
+  throw std::bad_alloc();
 }
 
 bool is_read_from_a_file(const Argument& argument, const Settings& settings) {

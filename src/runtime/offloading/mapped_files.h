@@ -13,6 +13,9 @@ bool is_mapped_from_a_file(c10::StorageImpl& storage);
 void read_into_cache(void* data, Bytes bytes);
 // Tells the system, once the lock is free, that they will not be read again. No byte changes.
 void page_out(void* data, Bytes bytes);
+// Puts a copy of the pages in their place, so that whoever has their address sees no later change
+// of the file. Throws std::bad_alloc.
+void detach_from_file(void* data, Bytes bytes);
 
 // Whether the call only reads the argument from its file, under offload_model. The argument then
 // counts towards no limit, so that a checkpoint of any size can be loaded a tensor at a time.

@@ -83,6 +83,11 @@ RowCall::RowCall(const OperatorRecipe& recipe)
     : recipe_(recipe), layout_(layout_of(recipe)),
       is_in_place_(recipe.handle().schema().is_mutable()) {}
 
+std::optional<c10::ScalarType> RowCall::named_type() const {
+  if (layout_.rule->type == RowRule::kAbsent) return std::nullopt;
+  return recipe_.arguments[layout_.rule->type].toOptional<c10::ScalarType>();
+}
+
 RowCall::Tensors RowCall::run(RowRange piece, Tensors tiles) const {
   if (layout_.is_blank(piece)) {
     return {at::zeros({piece.size(), layout_.width},
@@ -164,10 +169,7 @@ RowCall::Tensors RowCall::finish(Tensors gathered, const Tensors& whole_argument
 
 RowCall::Tensors RowCall::probe() const {
   if (layout_.rule->kind == Kind::kProduct || (layout_.sum_sizes && layout_.rule->adds_up)) {
-    const int named = layout_.rule->type;
-    const c10::ScalarType type = named != RowRule::kAbsent && !recipe_.arguments[named].isNone()
-                                     ? recipe_.arguments[named].toScalarType()
-                                     : recipe_.tensors[0].type.toScalarType();
+    const c10::ScalarType type = named_type().value_or(recipe_.tensors[0].type.toScalarType());
     return {at::zeros({1, layout_.result_width}, at::TensorOptions(recipe_.device()).dtype(type))};
   }
   const RowRange piece{layout_.window.begin, layout_.window.begin + layout_.least_rows};

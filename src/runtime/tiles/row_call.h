@@ -21,6 +21,9 @@ class RowCall {
   // Whether it writes its first tensor.
   bool is_in_place() const { return is_in_place_; }
 
+  // The type of its result, if an argument gives one.
+  std::optional<c10::ScalarType> named_type() const;
+
   // `tiles` are laid out as RowLayout::tile_of says. Each result has a row for each of the piece's.
   // For a call that adds up across rows they are its terms, or its two factors.
   Tensors run(RowRange piece, Tensors tiles) const;

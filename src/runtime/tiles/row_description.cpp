@@ -135,7 +135,8 @@ Bytes workspace_of(const Call& call, const Circumstances& at, const RowRule& rul
                          rule.type == RowRule::kAbsent && !rule.is_predicate &&
                          at.device.is_cpu() && argument.tensor().is_floating_point() &&
                          argument.tensor().scalar_type() != type;
-    if (is_packed || is_cast) bytes += argument.impl().numel() * size_of(type);
+    const bool is_widened = rule.adds_up && argument.tensor().scalar_type() != type;
+    if (is_packed || is_cast || is_widened) bytes += argument.impl().numel() * size_of(type);
   }
   return bytes;
 }
@@ -252,9 +253,10 @@ engine::SplitInfo RowDescription::as_split() const {
           std::max(split.wide_bytes, std::min(bytes_of(argument), argument.storage_bytes()));
   }
   if (split.wide_bytes < kLeastBytesToTile && !is_any_size_) return {};
-  // In a forward pass, a wide result is soon followed by another, or by its gradient.
+  // A wide result of a forward pass is soon followed by another and by its gradient. Counting a
+  // little less than that leaves a step whole at its plain peak.
   split.plain_bytes =
-      split.rows.whole_bytes + (at_.position.in_backward ? 0 : split.rows.result_bytes);
+      split.rows.whole_bytes + (at_.position.in_backward ? 0 : split.rows.result_bytes / 4 * 7);
   split.row_bytes = layout->width * std::max<Bytes>(sizeof(float), size_of(type_));
   if (rule_.kind == RowRule::Kind::kProduct && !layout->sum_sizes)
     split.weight_bytes = call_.tensors.back().impl().numel() * size_of(c10::kFloat);

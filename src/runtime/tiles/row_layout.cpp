@@ -41,6 +41,10 @@ bool is_in_order(const TensorArgument& tensor) {
   return true;
 }
 
+bool is_unused_buffer(const RowRule& rule, const TensorArgument& tensor) {
+  return tensor.place.argument == rule.buffer && tensor.layout.sizes_arrayref().equals({0});
+}
+
 bool has_odd_strides_of_no_extent(const TensorArgument& tensor) {
   std::int64_t extent = 1;
   bool is_odd = false;
@@ -114,6 +118,7 @@ bool RowLayout::find_shape(std::span<const TensorArgument> tensors,
   }
   for (const TensorArgument& tensor : tensors) {
     const c10::IntArrayRef sizes = tensor.layout.sizes_arrayref();
+    if (is_unused_buffer(*rule, tensor)) continue;
     if (rule->kind == Kind::kElementwise) {
       if (sizes.size() > leading.size())
         leading.insert(leading.begin(), sizes.size() - leading.size(), 1);
@@ -147,7 +152,7 @@ bool RowLayout::add_operand(const TensorArgument& tensor) {
   Operand& operand =
       operands_.emplace_back(Operand{tensor, Operand::Role::kWhole, Sizes(leading.size(), 0)});
   const bool is_elementwise = rule->kind == Kind::kElementwise;
-  if (rule->kind == Kind::kZeros || sizes.empty())
+  if (rule->kind == Kind::kZeros || sizes.empty() || is_unused_buffer(*rule, tensor))
     return is_elementwise || rule->kind != Kind::kAlongRows;
   if (is_elementwise && sizes.back() != width && sizes.back() != 1) return false;
   if (sizes.size() == 1 && (rule->kind == Kind::kLoss || rule->kind == Kind::kLossBackward)) {

@@ -35,9 +35,28 @@ RowPlanner::Ways RowPlanner::describe(const Call& call, const Circumstances& at)
   const RowDescription description(call, at, is_any_size);
   Ways ways{.rows = description.as_exact()};
   if (may_split && (!ways.rows || ways.rows.narrow_bytes > 0)) ways.split = description.as_split();
-  if (!ways.split || settings.exact) return ways;
+  if (!ways.split) return ways;
+  // Counting takes a pass over all weights, which most calls are too small to need.
+  const bool may_be_wide =
+      is_any_size || settings.minimal ||
+      engine::Splitter::is_wide(2 * ways.split.wide_bytes,
+                                settings.limit - engine_.residency().untracked_bytes());
+  if (may_be_wide || scopes_.any_logs()) ways.split.model_bytes = count_staying_model(at.device);
+  if (settings.exact ||
+      !(may_be_wide || engine_.splitter().is_wide_in_this_step(ways.split.wide_bytes)))
+    return ways;
   if (const engine::RowInfo rows = decide_on_split(ways.split)) ways.rows = rows;
   return ways;
+}
+
+Bytes RowPlanner::count_staying_model(c10::Device device) const {
+  Bytes bytes = 0;
+  roles_.for_each([&](const c10::StorageImpl& storage, const Role& /*any*/) {
+    if (storage.device() == device &&
+        CheckpointStorage::tracked(const_cast<c10::StorageImpl*>(&storage)) == nullptr)
+      bytes += static_cast<Bytes>(storage.nbytes());
+  });
+  return bytes;
 }
 
 engine::RowInfo RowPlanner::decide_on_split(const engine::SplitInfo& split) const {
@@ -51,8 +70,8 @@ engine::RowInfo RowPlanner::decide_on_split(const engine::SplitInfo& split) cons
   if (!settings.minimal)
     return engine_.splitter().decide(split, settings.limit, {staying, evictable});
   // What "min" stands for depends on measured times, so the model's own size takes its place.
-  const Bytes room = std::max(staying + values.offloadable_bytes(), kLeastRoomOfMinimal);
-  return engine_.splitter().decide(split, staying + room, {staying, evictable});
+  const Bytes room = std::max(split.model_bytes + values.offloadable_bytes(), kLeastRoomOfMinimal);
+  return engine_.splitter().decide(split, split.model_bytes + room, {split.model_bytes, evictable});
 }
 
 int gradient_depth_of(const Call& call) {

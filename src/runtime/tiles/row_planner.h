@@ -9,6 +9,7 @@
 // Whatever is left of them after the backward pass is kept, as an optimizer expects.
 #pragma once
 
+#include "runtime/history/roles.h"
 #include "runtime/limit/limiter.h"
 #include "runtime/scope/circumstances.h"
 
@@ -20,8 +21,8 @@ int gradient_depth_of(const Call& call);
 class RowPlanner {
  public:
   RowPlanner(engine::Engine& engine, const Scopes& scopes, checkpoint_tensor::HeldInputs& held,
-             const Limiter& limiter)
-      : engine_(engine), scopes_(scopes), held_(held), limiter_(limiter) {}
+             const Roles& roles, const Limiter& limiter)
+      : engine_(engine), scopes_(scopes), held_(held), roles_(roles), limiter_(limiter) {}
 
   struct Ways {
     engine::RowInfo rows;     // Empty if the call must run whole, or is too small to gain.
@@ -36,12 +37,14 @@ class RowPlanner {
                              bool is_recorded) const;
 
  private:
+  Bytes count_staying_model(c10::Device device) const;
   bool may_be_large(const Call& call) const;
   engine::RowInfo decide_on_split(const engine::SplitInfo& split) const;
 
   engine::Engine& engine_;
   const Scopes& scopes_;
   checkpoint_tensor::HeldInputs& held_;
+  const Roles& roles_;
   const Limiter& limiter_;
 };
 

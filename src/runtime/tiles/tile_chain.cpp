@@ -79,7 +79,8 @@ std::int64_t TileChain::count_tiles_at_once() const {
   return most + 1;
 }
 
-// The size of any blocks. Else what fits, beside a kernel's workspace.
+// A chain with split calls goes a block at a time. Any other takes as many rows as its scratch
+// holds, with one tile more for a kernel's workspace.
 std::int64_t TileChain::rows_in_a_round() const {
   const RowLayout& layout = calls_[streamed_count_].kernel.layout();
   Bytes widest = 1;

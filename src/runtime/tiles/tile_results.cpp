@@ -101,9 +101,10 @@ void TileResults::add_product(RowRange piece, const at::Tensor& left, const at::
   });
 }
 
-// One row of sums costs nothing in float64, and then the blocks add no error of their own.
+// A single row of totals costs nothing in float64, where adding up the blocks' sums adds no error.
 void TileResults::add_terms(RowRange piece, at::Tensor terms) {
-  const c10::ScalarType type = type_for_sums(terms);
+  const c10::ScalarType type =
+      c10::promoteTypes(type_for_sums(terms), call_.named_type().value_or(at::kFloat));
   const std::int64_t rows = c10::multiply_integers(*layout_.sum_sizes) / layout_.result_width;
   if (!sum_.defined()) {
     sum_ = at::zeros({rows, layout_.result_width},
