@@ -20,7 +20,10 @@ def draw(jobs: Mapping[str, Results], path: Path) -> None:
     figure = Figure(figsize=(9, 1.4 + 0.36 * len(jobs)), layout="constrained")
     panels = figure.subplots(1, len(score.MAIN_PEERS), sharex=True, sharey=True)
     for panel, peer in zip(panels, score.MAIN_PEERS, strict=True):
-        bars = [(peer, "torch.utils.checkpoint", "#d55e00"), (Ours(peer), "torch-dtr", "#0072b2")]
+        bars: list[tuple[Peer | Ours, str, str]] = [
+            (peer, "torch.utils.checkpoint", "#d55e00"),
+            (Ours(peer), "torch-dtr", "#0072b2"),
+        ]
         for side, (method, label, color) in zip((-0.5, 0.5), bars, strict=True):
             places = [row + side * _BAR for row in range(len(jobs))]
             added = [_find_added_time(results, method) for results in jobs.values()]

@@ -147,8 +147,8 @@ void ChainFinder::lengthen(const Readers& readers) {
     evicted.push_back(next);
   }
   // Evicting one may free another that is dead.
-  std::vector<Value::Handle> handles;
-  for (std::size_t i = 0; i < best_count; ++i) handles.push_back(evicted[i]->handle());
+  std::vector<Value::Handle> handles(best_count);
+  for (std::size_t i = 0; i < best_count; ++i) handles[i] = evicted[i]->handle();
   for (const Value::Handle handle : handles) {
     Value* value = graph_.find(handle);
     if (value != nullptr && residency_.can_evict(*value)) evictor_.try_evict(*value);

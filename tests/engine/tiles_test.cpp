@@ -121,7 +121,7 @@ TEST_CASE("split products need no room for the logits, and are split only withou
   CHECK(simulate(trace, {.limit = kLogits}).status == SimulationResult::Status::kOutOfMemory);
   for (Bytes limit = kLogits; limit < peak; limit += kLogits / 8)
     CHECK(run(limit).status == SimulationResult::Status::kOk);
-  CHECK(run(kLogits).split_ops == 3 * 3);
+  CHECK(run(kLogits).split_ops == 3 * std::int64_t{3});
   CHECK(run(peak).split_ops == 0);
 }
 

@@ -4,13 +4,17 @@ PyTorch's own samples are too small to have rows, so the arguments are made from
 """
 
 import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from torch_dtr.testing import tile_everything
 
-LAYOUTS = [
+Layout = Callable[[Callable[..., torch.Tensor]], torch.Tensor]
+LAYOUTS: list[Layout] = [
     lambda make: make(192, 704),  # Shared among threads.
     lambda make: make(2, 51, 128)[:, 1:],  # With gaps.
     lambda make: make(1, 51, 128)[:, 1:],  # Dense, with a stride that is not.
@@ -21,7 +25,7 @@ NUMBERS = {"int": 2, "SymInt": 2, "float": 0.75, "number": 1.5, "bool": False, "
 MASKS = ("condition", "mask")
 
 
-def tagged_operators():
+def tagged_operators() -> Iterator[Any]:
     """Composite ones reach us as their parts, and those with `out` always run whole."""
     for name in sorted(torch._C._dispatch_get_all_op_names()):
         space, _, name_in_space = name.partition("::")
@@ -40,18 +44,24 @@ def tagged_operators():
             yield operator
 
 
-def make_arguments(operator, layout, dtype, device, other_rows):
+def make_arguments(
+    operator: Any,
+    layout: Layout,
+    dtype: torch.dtype,
+    device: str,
+    other_rows: Callable[[torch.Tensor], torch.Tensor],
+) -> dict[str, Any]:
     generator, tensors = torch.Generator().manual_seed(0), 0
 
-    def make(*shape, is_mask=False):
+    def make(*shape: int, is_mask: bool = False) -> torch.Tensor:
         numbers = torch.rand(shape, generator=generator) * 3 - 0.5
         return (numbers > 1 if is_mask or dtype == torch.bool else numbers.to(dtype)).to(device)
 
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for argument in operator._schema.arguments:
         kind = str(argument.type).removeprefix("Optional[").removesuffix("]")
         if kind == "Tensor":
-            tensor = layout(lambda *shape, name=argument.name: make(*shape, is_mask=name in MASKS))
+            tensor = layout(partial(make, is_mask=argument.name in MASKS))
             arguments[argument.name] = other_rows(tensor) if tensors else tensor
             tensors += 1
         elif not argument.has_default_value() or argument.name in ("min", "rounding_mode"):
@@ -59,12 +69,12 @@ def make_arguments(operator, layout, dtype, device, other_rows):
     return arguments
 
 
-def results_of(operator, arguments):
+def results_of(operator: Any, arguments: dict[str, Any]) -> list[tuple[tuple[int, ...], bytes]]:
     results = tree_leaves(call(operator, arguments))
     return [(r.stride(), r.cpu().contiguous().view(torch.uint8).numpy().tobytes()) for r in results]
 
 
-def call(operator, arguments):
+def call(operator: Any, arguments: dict[str, Any]) -> Any:
     schema = operator._schema.arguments
     named = {a.name: arguments[a.name] for a in schema if a.kwarg_only and a.name in arguments}
     return operator(
@@ -72,7 +82,7 @@ def call(operator, arguments):
     )
 
 
-def compare_by_rows(operator, device):
+def compare_by_rows(operator: Any, device: str) -> tuple[int, int, list[tuple[int, torch.dtype]]]:
     """Returns how many calls PyTorch accepts, how many ran by rows, and those whose bits differ."""
     accepted, tiled, differing = 0, 0, []
     types = torch.float32, torch.bfloat16, torch.bool

@@ -77,24 +77,25 @@ std::optional<RowLayout> RowLayout::find(const RowRule& rule,
   layout.threads_ = rule.has_scalar_tail && device.is_cpu() && block_rows == 0 ? threads : 0;
   const auto is_plain = [&](const c10::IValue& value) { return is_plain_option(value, device); };
   if (tensors.empty() || !std::ranges::all_of(arguments, is_plain)) return std::nullopt;
-  if (rule.kind == Kind::kProduct) {
-    if (!layout.is_split() || !layout.add_factors(tensors)) return std::nullopt;
-  } else if (!layout.find_shape(tensors, arguments)) {
-    return std::nullopt;
-  } else if (rule.kind == Kind::kSliceBackward &&
-             !names_last_dimension(arguments[rule.dim], std::ssize(layout.leading) + 1)) {
-    if (layout.is_split() || !layout.add_sliced_gradient(tensors[0], arguments))
-      return std::nullopt;
-  } else if (!layout.add_operands(tensors) || (layout.is_summed_across_rows(arguments) &&
-                                               !layout.add_target_of_sum(tensors[0], arguments))) {
-    return std::nullopt;
-  }
+  if (!layout.add_tensors(tensors, arguments)) return std::nullopt;
   if (layout.merged_.empty()) layout.merge_dimensions();
   if (layout.merged_.empty()) return std::nullopt;
   layout.least_rows = device.is_cpu() ? kLeastRowsOnCpu : kLeastRowsOnAccelerator;
   if (layout.is_split()) layout.least_rows = 1;
   if (!layout.is_split() && !layout.keeps_the_bits(device, arguments)) return std::nullopt;
   return layout;
+}
+
+bool RowLayout::add_tensors(std::span<const TensorArgument> tensors,
+                            std::span<const c10::IValue> arguments) {
+  if (rule->kind == Kind::kProduct) return is_split() && add_factors(tensors);
+  if (!find_shape(tensors, arguments)) return false;
+  if (rule->kind == Kind::kSliceBackward &&
+      !names_last_dimension(arguments[rule->dim], std::ssize(leading) + 1)) {
+    return !is_split() && add_sliced_gradient(tensors[0], arguments);
+  }
+  return add_operands(tensors) &&
+         (!is_summed_across_rows(arguments) || add_target_of_sum(tensors[0], arguments));
 }
 
 // An exact loss gathers its terms first, and adds them up whole.

@@ -72,6 +72,7 @@ class RowLayout {
   bool find_shape(std::span<const TensorArgument> tensors, std::span<const c10::IValue> arguments);
   bool add_operand(const TensorArgument& tensor);
   bool add_sliced_gradient(const TensorArgument& gradient, std::span<const c10::IValue> arguments);
+  bool add_tensors(std::span<const TensorArgument> tensors, std::span<const c10::IValue> arguments);
   bool add_operands(std::span<const TensorArgument> tensors);
   // These three are in split_layout.cpp.
   bool add_factors(std::span<const TensorArgument> tensors);

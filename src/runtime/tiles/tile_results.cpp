@@ -7,6 +7,7 @@
 #include <c10/util/accumulate.h>
 
 #include "device/raw_tensor.h"
+#include "engine/contract.h"
 
 namespace dtr::runtime {
 namespace {
@@ -87,10 +88,15 @@ void TileResults::write(const at::Tensor& result, RowRange piece, const at::Tens
                      device_.id(), static_cast<Bytes>(tile.nbytes()));
 }
 
+c10::IntArrayRef TileResults::sum_sizes() const {
+  DTR_REQUIRE(layout_.sum_sizes.has_value());
+  return *layout_.sum_sizes;
+}
+
 // No block's product is rounded to 16 bits. Only CUDA multiplies such numbers into float32.
 void TileResults::add_product(RowRange piece, const at::Tensor& left, const at::Tensor& right) {
   const c10::ScalarType type = type_for_sums(left);
-  if (!sum_.defined()) sum_ = at::zeros(*layout_.sum_sizes, left.options().dtype(type));
+  if (!sum_.defined()) sum_ = at::zeros(sum_sizes(), left.options().dtype(type));
   at::Tensor target = sum_.dim() == 2 ? sum_ : sum_.select(0, layout_.target_of(piece).first);
   call_.recipe().run_in_its_state([&] {
     if (left.is_cuda() && left.scalar_type() != type) {
@@ -105,7 +111,7 @@ void TileResults::add_product(RowRange piece, const at::Tensor& left, const at::
 void TileResults::add_terms(RowRange piece, at::Tensor terms) {
   const c10::ScalarType type =
       c10::promoteTypes(type_for_sums(terms), call_.named_type().value_or(at::kFloat));
-  const std::int64_t rows = c10::multiply_integers(*layout_.sum_sizes) / layout_.result_width;
+  const std::int64_t rows = c10::multiply_integers(sum_sizes()) / layout_.result_width;
   if (!sum_.defined()) {
     sum_ = at::zeros({rows, layout_.result_width},
                      terms.options().dtype(rows == 1 ? at::kDouble : type));
@@ -127,7 +133,7 @@ at::Tensor TileResults::finish_sum() {
           : call_.recipe().arguments[rule.reduction].toInt() == at::Reduction::Mean;
   if (is_mean) sum_.div_(layout_.rows * layout_.width / sum_.numel());
   at::Tensor result = std::exchange(sum_, {}).to(call_.probe()[0].scalar_type());
-  result.unsafeGetTensorImpl()->set_sizes_contiguous(*layout_.sum_sizes);
+  result.unsafeGetTensorImpl()->set_sizes_contiguous(sum_sizes());
   return result;
 }
 

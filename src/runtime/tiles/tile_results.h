@@ -25,6 +25,7 @@ class TileResults {
  private:
   void gather(RowRange piece, const RowCall::Tensors& tiles, Bytes free_prefix);
   void write(const at::Tensor& result, RowRange piece, const at::Tensor& tile) const;
+  c10::IntArrayRef sum_sizes() const;
   void add_product(RowRange piece, const at::Tensor& left, const at::Tensor& right);
   void add_terms(RowRange piece, at::Tensor terms);
   at::Tensor finish_sum();
