@@ -12,9 +12,13 @@
 namespace dtr::engine {
 namespace {
 
-// After this many steps under a limit that none has reached, `auto` stops recording until one does.
-// The second step is the first with optimizer state.
-constexpr int kCalmSteps = 2;
+// `auto` records this many steps under any new limit. The second is the first with optimizer state.
+constexpr int kTrialSteps = 2;
+// After those it records only while a plan could save more than recording takes on the host.
+constexpr Nanos kRecordingTimeOfAMoment = 2'000;
+constexpr Nanos kPartsThatAPlanCouldSave = 3;
+// A step's lost time fades by this part with each later step, so that rare large ones still count.
+constexpr Nanos kFadingParts = 16;
 // Joining a plan takes a pass over all values, so a step may do that only so often.
 constexpr int kMostGuides = 8;
 
@@ -185,12 +189,15 @@ class Planned final : public OnlinePolicy {
       outcome_.wait = counters.transfer_wait - start_.transfer_wait;
       outcome_.evicted = has_evicted();
       steps_.learn(*step, outcome_);
+      recording_time_ = kRecordingTimeOfAMoment * step->size();
     }
-    needed_ = needed_ || has_evicted();
+    recent_loss_ = std::max(counters.lost_time() - start_.lost_time(),
+                            recent_loss_ - recent_loss_ / kFadingParts);
     const bool same_limit = std::exchange(last_limit_, engine().limit()) == engine().limit();
-    calm_steps_ = same_limit ? std::min(calm_steps_ + 1, kCalmSteps) : 0;
+    steps_at_limit_ = same_limit ? std::min(steps_at_limit_ + 1, kTrialSteps) : 0;
     start_ = counters;
-    set_reads_trace(!thrifty_ || needed_ || calm_steps_ < kCalmSteps);
+    set_reads_trace(!thrifty_ || steps_at_limit_ < kTrialSteps || outcome_.had_plan ||
+                    recent_loss_ / kPartsThatAPlanCouldSave > recording_time_);
     if (reads_trace())
       recorder_.start(engine().values(), engine().untracked_bytes(), engine().limit());
   }
@@ -202,8 +209,9 @@ class Planned final : public OnlinePolicy {
   std::optional<Foreseen> foreseen_;
   planner::Outcome outcome_;
   Bytes last_limit_ = -1;
-  int calm_steps_ = 0;
-  bool needed_ = false;  // Whether any step has evicted.
+  int steps_at_limit_ = 0;
+  Nanos recording_time_ = 0;  // Of the last step that was recorded.
+  Nanos recent_loss_ = 0;
 
   // Of this step.
   Counters start_;
