@@ -1,4 +1,4 @@
-# Builds a wheel for each version of Python, and publishes them when a version's tag is pushed.
+# Builds a wheel for each version of Python and the source archive, and publishes them when a version's tag is pushed.
 name: Release
 
 on:
@@ -15,7 +15,8 @@ jobs:
     runs-on: ubuntu-22.04
     strategy:
       matrix:
-        python: ["3.10", "3.11", "3.12", "3.13", "3.14"]
+        # The newest torch needs Python 3.11.
+        python: ["3.11", "3.12", "3.13", "3.14"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -32,9 +33,20 @@ jobs:
           name: wheel-${{ matrix.python }}
           path: dist/*.whl
 
+  # For a torch that the wheels have no library for.
+  source:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: source
+          path: dist/*.tar.gz
+
   publish:
     if: github.ref_type == 'tag'
-    needs: wheel
+    needs: [wheel, source]
     runs-on: ubuntu-latest
     environment: pypi
     permissions:

@@ -7,19 +7,19 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.race import score
-from benchmarks.race.methods import PLAIN, Ours, Peer
+from benchmarks.race.methods import EVERY_BLOCK, EVERY_SECOND_BLOCK, PLAIN, Ours, Peer
 from benchmarks.race.rounds import Results
 from benchmarks.race.timing import Timing
 from harness import stand_in
 
 _BAR = 0.38
+_PEERS = (EVERY_BLOCK, EVERY_SECOND_BLOCK)  # Those that every job has.
 
 
 def draw(jobs: Mapping[str, Results], path: Path) -> None:
     figure = Figure(figsize=(9, 1.4 + 0.36 * len(jobs)), layout="constrained")
-    panels = figure.subplots(1, len(score.MAIN_PEERS), sharex=True, sharey=True)
-    for panel, peer in zip(panels, score.MAIN_PEERS, strict=True):
+    panels = figure.subplots(1, len(_PEERS), sharex=True, sharey=True)
+    for panel, peer in zip(panels, _PEERS, strict=True):
         bars: list[tuple[Peer | Ours, str, str]] = [
             (peer, "torch.utils.checkpoint", "#d55e00"),
             (Ours(peer), "torch-dtr", "#0072b2"),

@@ -195,6 +195,15 @@ TEST_CASE("auto does not plan steps that are too quick to repay it") {
   CHECK(step_costs("auto", std::vector(10, quick)) == Costs(10, online_cost(quick)));
 }
 
+TEST_CASE("auto stops recording steps that lose little, and plans again once they lose much") {
+  const StepShape quick{.unit = 1000};
+  std::vector<StepShape> steps(400, quick);  // Together they would repay a plan.
+  steps.insert(steps.end(), 5, StepShape{});
+  const Costs costs = step_costs("auto", steps);
+  CHECK(costs[399] == online_cost(quick));
+  CHECK(costs.back() < online_cost({}));
+}
+
 TEST_CASE("auto keeps a plan for each of the steps that alternate") {
   const StepShape first;
   const StepShape second =
