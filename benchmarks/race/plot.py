@@ -28,7 +28,7 @@ def draw(jobs: Mapping[str, Results], path: Path) -> None:
             places = [row + side * _BAR for row in range(len(jobs))]
             added = [_find_added_time(results, method) for results in jobs.values()]
             panel.barh(places, added, _BAR, label=label, color=color)
-        panel.set_title(f"At the peak of checkpointing {peer.title}", fontsize="medium")
+        panel.set_title(f"At the peak of checkpointing\n{peer.title}", fontsize="medium")
         panel.xaxis.set_major_formatter(PercentFormatter(1))
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(jobs)), list(jobs))
