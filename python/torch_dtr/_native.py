@@ -26,7 +26,7 @@ if not _BUILD.is_dir():
         f"but torch {torch.__version__} is installed. You can install a torch of that list.\n"
         f"{_REBUILD}"
     )
-_PACKAGE_PATH.append(str(_BUILD))
+_PACKAGE_PATH.insert(0, str(_BUILD))
 try:
     from . import _C
 except ImportError as error:
