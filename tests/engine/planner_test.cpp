@@ -273,6 +273,62 @@ TEST_CASE("a plan outlasts a small change of the limit") {
   CHECK(steps.find_guide(start, nullptr) == nullptr);
 }
 
+TEST_CASE("a plan is kept when the search for a new one finds none") {
+  const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
+  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  const auto just_below = [](Bytes limit) { return limit - limit / 50; };
+  Bytes lowest = kLimit;
+  while (planner::make_best_plan(step, just_below(lowest), {}, planner::Effort::kFull)) {
+    lowest = just_below(lowest);
+  }
+  planner::KnownSteps steps(/*thrifty=*/false);
+  steps.learn(step, {lowest, kForever / 2, true});
+  REQUIRE(steps.begin_step(start, lowest, {}) == 1);
+  REQUIRE(steps.begin_step(start, just_below(lowest), {}) == 1);
+  CHECK(steps.find_guide(start, nullptr) != nullptr);
+}
+
+TEST_CASE("limits that take turns each keep their plan") {
+  const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
+  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  planner::KnownSteps steps(/*thrifty=*/GENERATE(true, false));
+  for (int round = 0; round < 6; ++round) {
+    for (const Bytes limit : {kLimit, kLimit + kLimit / 4}) {
+      const int plans = steps.begin_step(start, limit, {});
+      const planner::KnownStep* guide = steps.find_guide(start, nullptr);
+      if (round >= 4) {
+        CHECK(plans == 0);
+        REQUIRE(guide != nullptr);
+        CHECK(guide->limit() == limit);
+      }
+      steps.learn(step, {limit, kForever / 16, true});
+    }
+  }
+}
+
+TEST_CASE("plans for a limit that is gone make way for new ones") {
+  std::vector<planner::Step> kinds;
+  for (int kind = 0; kind < 8; ++kind) {
+    kinds.push_back(record(training_trace({{.unit = 100'000'000}})));
+    kinds.back().first_hash = kinds.back().moments.back().hash = kind;
+  }
+  planner::KnownSteps steps(/*thrifty=*/true);
+  for (const Bytes limit : {kLimit, kLimit + kLimit / 4}) {
+    int guided = 0;
+    for (int round = 0; round < 12; ++round) {
+      guided = 0;
+      for (const planner::Step& step : kinds) {
+        planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+        start.hash = step.first_hash;
+        steps.begin_step(start, limit, {});
+        guided += steps.find_guide(start, nullptr) != nullptr ? 1 : 0;
+        steps.learn(step, {limit, kForever / 64, true});
+      }
+    }
+    CHECK(guided == 8);
+  }
+}
+
 TEST_CASE("a plan that offloads is given up if its steps turn out slower") {
   const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
   const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};

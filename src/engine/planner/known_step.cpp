@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "engine/contract.h"
+
 namespace dtr::engine::planner {
 namespace {
 
@@ -60,15 +62,9 @@ bool is_near_limit(Bytes a, Bytes b) {
 // A step that is larger than its plan has to find further victims by itself.
 double misfit_of_scale(double scale) { return scale <= 1 ? 1 - scale : 2 * (scale - 1); }
 
-void KnownStep::set_limit(Bytes limit, const Link& link) {
-  if (limit_ == limit && link_ == link) return;
-  if (link_ != link || !is_near_limit(limit_, limit)) {
-    plan_.reset();
-    credit_ = 0;
-    has_tried_link_ = has_failed_trial_ = has_tried_in_vain_ = false;
-  }
-  limit_ = limit;
-  link_ = link;
+void KnownStep::adjust_limit(Bytes limit) {
+  DTR_REQUIRE(is_near_limit(limit_, limit));
+  if (std::exchange(limit_, limit) == limit) return;
   online_cost_ = last_cost_ = kForever;
   effort_.reset();
   trial_.reset();
@@ -77,8 +73,8 @@ void KnownStep::set_limit(Bytes limit, const Link& link) {
 }
 
 void KnownStep::inherit_from(KnownStep& alike) {
-  if (alike.link_ != link_ || !is_near_limit(alike.limit_, limit_)) return;
   sightings_ = alike.sightings_;
+  if (!alike.runs_under(limit_, link_)) return;
   credit_ = std::exchange(alike.credit_, 0);
   has_tried_link_ = alike.has_tried_link_;
   has_failed_trial_ = alike.has_failed_trial_;
@@ -181,11 +177,13 @@ void KnownStep::plan() {
   }
   std::optional<Plan> fresh = make_best_plan(
       step_, limit_, is_too_early_for_link || has_failed_trial_ ? Link() : link_, effort);
-  // A quick plan for new costs is often worse than the full one that we have.
   if (plan_) plan_->cost = price(*plan_, step_);
-  if (fresh && plan_ && plan_->cost < fresh->cost && !has_overrun_) return;
+  // The search can fail near the lowest limit, where a step thrashes without its old plan.
+  if (!fresh) return;
+  // A quick plan for new costs is often worse than the full one that we have.
+  if (plan_ && plan_->cost < fresh->cost && !has_overrun_) return;
   trial_.reset();
-  if (fresh && !fresh->transfers.empty()) {
+  if (!fresh->transfers.empty()) {
     trial_ = {std::move(plan_), last_cost_, step_.offloadables.empty()};
   }
   plan_ = std::move(fresh);

@@ -29,8 +29,8 @@ inline double scale_of(Bytes made, Bytes made_by_guide) {
 class KnownStep {
  public:
   // Unless `thrifty`, it is planned fully at the first chance.
-  KnownStep(std::uint64_t id, Step step, bool thrifty)
-      : id_(id), step_(std::move(step)), thrifty_(thrifty) {}
+  KnownStep(std::uint64_t id, Step step, Bytes limit, const Link& link, bool thrifty)
+      : id_(id), step_(std::move(step)), thrifty_(thrifty), limit_(limit), link_(link) {}
 
   std::uint64_t id() const { return id_; }
   const Step& step() const { return step_; }
@@ -41,10 +41,14 @@ class KnownStep {
     return plan_ && plan_->cost < online_cost_ ? &*plan_ : nullptr;
   }
 
-  // A plan for a limit near the new one serves until there is a better.
-  void set_limit(Bytes limit, const Link& link);
+  // Under a limit that is far off, or another link, the same calls are another known step.
+  bool runs_under(Bytes limit, const Link& link) const {
+    return link_ == link && is_near_limit(limit_, limit);
+  }
+  // The plan serves until there is a better. REQUIRES: it runs under the new limit.
+  void adjust_limit(Bytes limit);
   // Inherits the planning credit of a step of the same structure, so that a new size or new
-  // optimizer state does not reset it.
+  // optimizer state does not reset it. From another limit or link, only the sightings count.
   void inherit_from(KnownStep& alike);
 
   // It has run again, as `step`: under its own plan or none, or else under that of `guide`.

@@ -9,6 +9,8 @@ namespace {
 
 constexpr std::size_t kMostSteps = 12;
 constexpr std::size_t kMostPlans = 8;
+// A plan for another limit or link is protected until it has gone unused for so many steps.
+constexpr std::uint64_t kMostIdleSteps = 32;
 // A plan guides steps of so many times its own size.
 constexpr double kLeastScale = 0.7;
 constexpr double kMostScale = 1.125;
@@ -48,7 +50,7 @@ void KnownSteps::learn(const Step& step, const Outcome& outcome) {
   const std::uint64_t previous = entries_.empty() ? 0 : entries_.front().known.id();
   Entry& entry = find_or_add(step, outcome);
   entry.last_use = learned_steps_;
-  entry.known.set_limit(outcome.limit, outcome.link);
+  entry.known.adjust_limit(outcome.limit);
 
   // Adding a step may have dropped either of these.
   if (Entry* before = find(previous)) before->successor = entry.known.id();
@@ -68,25 +70,32 @@ KnownSteps::Entry* KnownSteps::find(std::uint64_t id) {
 
 KnownSteps::Entry& KnownSteps::find_or_add(const Step& step, const Outcome& outcome) {
   const auto is_alike = [&](const Entry& e) { return has_same_structure(e.known.step(), step); };
+  const auto is_alike_here = [&](const Entry& entry) {
+    return is_alike(entry) && entry.known.runs_under(outcome.limit, outcome.link);
+  };
   const auto same = std::ranges::find_if(entries_, [&](const Entry& entry) {
-    return is_alike(entry) && has_same_memory(entry.known.step(), step, outcome.limit);
+    return is_alike_here(entry) && has_same_memory(entry.known.step(), step, outcome.limit);
   });
   if (same != entries_.end()) {
     entries_.splice(entries_.begin(), entries_, same);
     return entries_.front();
   }
-  const auto alike = std::ranges::find_if(entries_, is_alike);
+  auto alike = std::ranges::find_if(entries_, is_alike_here);
+  if (alike == entries_.end()) alike = std::ranges::find_if(entries_, is_alike);
   return add(step, outcome.limit, outcome.link, alike != entries_.end() ? &alike->known : nullptr);
 }
 
 // `alike` may be null.
 KnownSteps::Entry& KnownSteps::add(Step step, Bytes limit, const Link& link, KnownStep* alike) {
-  Entry added{KnownStep(++last_id_, std::move(step), thrifty_), learned_steps_};
-  added.known.set_limit(limit, link);
+  Entry added{KnownStep(++last_id_, std::move(step), limit, link, thrifty_), learned_steps_};
   if (alike != nullptr) added.known.inherit_from(*alike);
   if (entries_.size() == kMostSteps) {
     // Steps of ever new sizes must not push out the plans that they follow.
-    const auto has_plan = [](const Entry& entry) { return entry.known.useful_plan() != nullptr; };
+    const auto has_plan = [&](const Entry& entry) {
+      return entry.known.useful_plan() != nullptr &&
+             (entry.known.runs_under(limit, link) ||
+              learned_steps_ - entry.last_use <= kMostIdleSteps);
+    };
     const bool drops_a_plan =
         std::cmp_greater(std::ranges::count_if(entries_, has_plan), kMostPlans);
     entries_.erase(std::ranges::min_element(entries_, {}, [&](const Entry& entry) {
@@ -116,21 +125,26 @@ int KnownSteps::begin_step(const Progress& progress, Bytes limit, const Link& li
 
 // The step that most likely begins like this, or null.
 KnownStep* KnownSteps::predict(const Progress& progress) {
+  struct Fit {
+    bool has_this_limit, has_this_memory, came_next_before;
+    auto operator<=>(const Fit&) const = default;
+  };
   KnownStep* best = nullptr;
-  int best_rank = 0;
+  Fit best_fit{};
   for (Entry& entry : entries_) {
     const Step& step = entry.known.step();
     if (step.first_hash != progress.hash || step.moments.front().name != progress.next) continue;
     const bool close = is_close(step.first_untracked, progress.first_untracked, limit_);
-    const int rank = !close ? 1 : entry.known.id() != entries_.front().successor ? 2 : 3;
-    if (rank > best_rank) {
+    const Fit fit{entry.known.runs_under(limit_, link_), close,
+                  close && entry.known.id() == entries_.front().successor};
+    if (best == nullptr || fit > best_fit) {
       best = &entry.known;
-      best_rank = rank;
+      best_fit = fit;
     }
   }
   if (best == nullptr) return nullptr;
-  if (best_rank > 1) {
-    best->set_limit(limit_, link_);
+  if (best_fit.has_this_limit && best_fit.has_this_memory) {
+    best->adjust_limit(limit_);
     return best;
   }
   if (thrifty_ && !best->should_plan()) return nullptr;

@@ -37,7 +37,8 @@ Bytes Card::choose_working_limit() {
   if (limit() == engine::kNoLimit) return limit();
   if (reached_target_ == 0 && !scopes_.governing()->settings.automatic) return limit();
 
-  // Each change of the engine's limit costs it its plans, so small changes of the card are ignored.
+  // Each change of the engine's limit makes it plan again, so small changes of the card are
+  // ignored.
   const Bytes ceiling = device_.ceiling();
   if (!is_near(ceiling, steady_ceiling_, 2 * kCardParts)) steady_ceiling_ = ceiling;
   crowded_ = is_near(cache_target(ceiling), reached_target_, 8);
