@@ -1,6 +1,7 @@
 #include "runtime/scope/slowdown_meter.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace dtr::runtime {
 
@@ -11,14 +12,15 @@ void SlowdownMeter::begin_step(std::uint64_t first_operator) {
     const double ratio = static_cast<double>(last.cost) / static_cast<double>(last.forward_cost);
     cost_per_forward_ = std::clamp(ratio, kUsualCostPerForward, kMostCostPerForward);
   }
+  if (std::exchange(has_begun_backward_, false)) last_training_cost_ = steps_.back().cost;
   if (steps_.size() == kMostSteps) steps_.pop_front();
   steps_.push_back({.first_operator = first_operator});
   counted_steps_ = 1;
-  lost_ = excused_wait_ = 0;
+  replay_time_ = blamed_wait_ = excused_wait_ = 0;
 }
 
 void SlowdownMeter::add_replay(std::uint64_t op, engine::Nanos cost) {
-  lost_ += cost;
+  replay_time_ += cost;
   while (counted_steps_ < steps_.size() &&
          op < steps_[steps_.size() - counted_steps_].first_operator) {
     ++counted_steps_;
@@ -34,7 +36,7 @@ void SlowdownMeter::blame_replays_for(engine::Nanos wait) {
   wait = std::min(wait, excused_wait_);
   excused_wait_ -= wait;
   steps_.back().cost -= wait;
-  lost_ += wait;
+  blamed_wait_ += wait;
 }
 
 double SlowdownMeter::plain_cost() const {

@@ -8,9 +8,12 @@
 //     D(fake).backward()            # G is recomputed here, so G's first run counts here too.
 //
 // A wait for an offloaded value is the step's own, unless only replays have read that value by the
-// time that it leaves again.
+// time that it leaves again. Early in a step, one such wait behind queued stores can be far longer
+// than all that has run. So until the backward pass begins, as much of those waits as the last
+// training step took is left out.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 
@@ -24,8 +27,10 @@ class SlowdownMeter {
   void begin_step(std::uint64_t first_operator);
   // `is_forward` says that a backward pass may follow for it.
   void add_first_run(engine::Nanos cost, bool is_forward) {
-    steps_.back().cost += cost;
-    if (is_forward) steps_.back().forward_cost += cost;
+    Step& step = steps_.back();
+    step.cost += cost;
+    if (is_forward) step.forward_cost += cost;
+    if (!is_forward && step.forward_cost > 0) has_begun_backward_ = true;
   }
   void add_replay(std::uint64_t op, engine::Nanos cost);
   // A step that must wait for its weights is that much longer with no recomputation at all.
@@ -33,10 +38,13 @@ class SlowdownMeter {
   // So much of that has turned out to serve only replays.
   void blame_replays_for(engine::Nanos wait);
   // After a refusal, so that the program can still read its tensors.
-  void forgive() { lost_ = 0; }
+  void forgive() { replay_time_ = blamed_wait_ = 0; }
 
   // The time that this step has spent in recomputation.
-  engine::Nanos lost() const { return lost_; }
+  engine::Nanos lost() const {
+    const engine::Nanos grace = has_begun_backward_ ? 0 : last_training_cost_;
+    return replay_time_ + std::max<engine::Nanos>(blamed_wait_ - grace, 0);
+  }
   // What the work that it recomputes from takes in plain PyTorch, backward passes to come included.
   double plain_cost() const;
 
@@ -53,7 +61,12 @@ class SlowdownMeter {
   std::deque<Step> steps_{Step()};
   std::size_t counted_steps_ = 1;  // The latest ones.
   double cost_per_forward_ = kUsualCostPerForward;
-  engine::Nanos lost_ = 0;
+  engine::Nanos last_training_cost_ = 0;  // Of the last step that had a backward pass.
+
+  // Of this step.
+  bool has_begun_backward_ = false;
+  engine::Nanos replay_time_ = 0;
+  engine::Nanos blamed_wait_ = 0;
   engine::Nanos excused_wait_ = 0;
 };
 
