@@ -39,6 +39,4 @@ struct ByteRange {
   }
 };
 
-inline std::size_t digest(std::string_view bytes) { return std::hash<std::string_view>()(bytes); }
-
 }  // namespace dtr::checkpoint_tensor

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "checkpoint_tensor/digest.h"
 #include "device/raw_tensor.h"
 
 namespace dtr::checkpoint_tensor {

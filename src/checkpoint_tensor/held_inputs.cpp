@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
+#include "checkpoint_tensor/digest.h"
 #include "checkpoint_tensor/fingerprint.h"
 #include "checkpoint_tensor/recycled.h"
 #include "checkpoint_tensor/write_watch.h"

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "checkpoint_tensor/byte_range.h"
+#include "checkpoint_tensor/digest.h"
 
 namespace dtr::checkpoint_tensor {
 namespace {

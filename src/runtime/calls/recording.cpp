@@ -1,5 +1,6 @@
 #include "runtime/calls/recording.h"
 
+#include "checkpoint_tensor/digest.h"
 #include "device/cpu.h"
 #include "runtime/calls/accelerated.h"
 #include "runtime/inputs/coverage.h"

@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/SmallVector.h>
 
+#include <atomic>
 #include <bit>
 #include <mutex>
 #include <unordered_map>
@@ -19,6 +20,7 @@ constexpr std::int64_t kAlignedElements = 16;
 struct Outcomes {
   std::mutex mutex;
   std::unordered_map<std::size_t, bool> same;
+  std::atomic<bool> any_differs = false;  // Almost never, which spares most calls their key.
 };
 
 Outcomes& outcomes() {
@@ -187,6 +189,7 @@ bool has_same_bits_by_rows(const RowCall& call) {
       (!adds_up_in_place(call) || comparison.holds_for_all_rows()) &&
       (!hides_its_sum(call) || Comparison(call, /*is_widened=*/true).holds_for_few_rows());
   if (!same) {
+    outcomes().any_differs = true;
     TORCH_WARN("torch_dtr: ", recipe.name(), " gives other bits on ", recipe.device(),
                " when it runs by rows of ", call.layout().width,
                " elements. It will run whole, which takes more memory.");
@@ -197,7 +200,7 @@ bool has_same_bits_by_rows(const RowCall& call) {
 
 bool differs_by_rows(std::string_view name, const RowLayout& layout,
                      std::span<const TensorArgument> tensors, c10::Device device) {
-  return find_outcome(key_of(name, layout, tensors, device)) == false;
+  return outcomes().any_differs && find_outcome(key_of(name, layout, tensors, device)) == false;
 }
 
 }  // namespace dtr::runtime
