@@ -1,8 +1,7 @@
 find_package(Threads REQUIRED)
 
-add_library(dtr_simulator STATIC budget.cpp command.cpp offload_options.cpp options.cpp output.cpp
-                                 plot.cpp report.cpp report_modules.cpp sweep.cpp text.cpp
-                                 timeline.cpp workload.cpp)
+add_library(dtr_simulator STATIC budget.cpp command.cpp options.cpp output.cpp plot.cpp report.cpp
+                                 sweep.cpp text.cpp timeline.cpp workload.cpp)
 target_link_libraries(dtr_simulator PUBLIC dtr_logger
                       PRIVATE dtr_cli11 dtr_json dtr_warnings Threads::Threads)
 set_source_files_properties(options.cpp PROPERTIES COMPILE_DEFINITIONS

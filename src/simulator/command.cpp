@@ -1,13 +1,11 @@
 #include "simulator/command.h"
 
+#include <array>
 #include <cerrno>
-#include <cmath>
-#include <filesystem>
 #include <fstream>
 #include <sstream>
 #include <system_error>
 
-#include "engine/policies/registry.h"
 #include "simulator/options.h"
 #include "simulator/output.h"
 #include "simulator/report.h"
@@ -17,43 +15,44 @@
 namespace dtr::simulator {
 namespace {
 
-// Checks the options as it is made, so that a mistake in them does not wait for a long log.
+std::vector<Budget> usual_budgets() {
+  const std::array texts{"90%", "80%", "70%", "60%", "50%", "40%", "30%", "20%", "10%"};
+  return {texts.begin(), texts.end()};
+}
+
+// Evenly spaced between the peak and the lowest budget, which is the last.
+std::vector<Budget> budgets_down_to(const Outcome& lowest) {
+  constexpr engine::Bytes kCount = 9;
+  const engine::Bytes step = (lowest.workload->unlimited_peak - lowest.limit) / kCount;
+  std::vector<Budget> budgets;
+  for (engine::Bytes i = step > 0 ? kCount - 1 : 0; i >= 0; --i)
+    budgets.emplace_back(std::to_string(lowest.limit + i * step));
+  return budgets;
+}
+
 class Command {
  public:
   Command(const Options& options, const Console& console)
-      : options_(options), console_(console), grid_{.policies = options.policies,
-                                                    .max_slowdown = options.max_slowdown} {
-    if (std::isnan(options.max_slowdown) || options.max_slowdown < 1) {
-      throw std::invalid_argument(
-          "--max-slowdown must be at least 1, which allows no recomputation");
-    }
-    if (options.budget) budget_.emplace(*options.budget);
-    for (const std::string& budget : options.budgets) grid_.budgets.emplace_back(budget);
-    engine::find_policy(options.policy);
-    for (const std::string& policy : options.policies) engine::find_policy(policy);
-    if (grid_.budgets.empty() || grid_.policies.empty()) {
-      throw std::invalid_argument("--budgets and --policies each need at least one value");
-    }
-    if (!options.output.empty()) check_output_path();
-  }
-
-  int run() {
-    workloads_ = load_workloads(options_.logs, options_.jobs);
+      : options_(options), console_(console),
+        workloads_(load_workloads(options.logs, options.jobs)) {
     for (Workload& workload : workloads_) {
-      workload.link = options_.offload.resolve(workload.log.header.link);
+      workload.link = options_.link_for(workload.log.header.link);
       workload.inexact = options_.inexact.value_or(!workload.log.header.exact);
       for (const std::string& warning : workload.log.warnings) {
         console_.err << "dtr: warning: " << printable(warning) << '\n';
       }
     }
-    if (options_.command == "simulate") {
-      return print(workloads_[0].simulate(budget_.value_or(Budget()), options_.policy,
+  }
+
+  int run(std::string_view command) const {
+    if (command == "simulate") {
+      return print(workloads_[0].simulate(options_.budget.value_or(Budget()), options_.policy,
                                           options_.max_slowdown));
     }
-    if (options_.command == "lowest") return print(find_lowest(workloads_[0], options_.policy));
-    if (options_.command == "check") check();
-    if (options_.command == "sweep") print_sweep();
-    if (options_.command == "report") report();
+    if (command == "lowest") return print(find_lowest(workloads_[0], options_.policy));
+    if (command == "check") check();
+    if (command == "sweep") print_sweep();
+    if (command == "report") report();
     return 0;
   }
 
@@ -78,57 +77,41 @@ class Command {
   }
 
   void print_sweep() const {
-    const std::vector<Outcome> outcomes = run_grid();
+    const std::vector<Curve> curves = run_sweep(options_.budgets.value_or(usual_budgets()));
     std::ostringstream text;
     if (options_.format == "json") {
-      print_json(text, outcomes);
+      print_json(text, curves);
     } else if (options_.format == "csv") {
-      print_csv(text, outcomes);
+      print_csv(text, curves);
     } else {
-      std::vector<Outcome> lowest;
-      lowest.reserve(workloads_.size());
-      for (const Workload& workload : workloads_)
-        lowest.push_back(find_lowest(workload, grid_.policies[0]));
-      print_table(text, outcomes, grid_.budgets.size(), lowest);
+      const std::size_t each = options_.policies.size();
+      for (std::size_t i = 0; i < workloads_.size(); ++i) {
+        if (i > 0) text << '\n';
+        print_table(text, std::span(curves).subspan(i * each, each),
+                    find_lowest(workloads_[i], options_.policies[0]));
+      }
     }
     write(text.str());
   }
 
-  void report() {
+  void report() const {
     const Outcome lowest = find_lowest(workloads_[0], options_.policy);
-    if (!options_.has_own_budgets) grid_.budgets = budgets_down_to(lowest);
-    const std::vector<Outcome> outcomes = run_grid();
-    const Budget budget = budget_.value_or(choose_budget(outcomes, options_.policy));
-    const Timeline unlimited(workloads_[0], Budget(), options_.policy, options_.max_slowdown);
-    const Timeline limited(workloads_[0], budget, options_.policy, options_.max_slowdown);
-    write(render_report(outcomes, grid_.budgets.size(), unlimited, limited, lowest));
+    const std::vector<Curve> curves = run_sweep(options_.budgets.value_or(budgets_down_to(lowest)));
+    write(render_report(curves, lowest, options_.budget, options_.max_slowdown));
     console_.out << "Wrote " << printable(options_.output) << '\n';
   }
 
-  std::vector<Outcome> run_grid() const {
-    return sweep(workloads_, grid_, options_.jobs, [this](std::size_t done, std::size_t total) {
+  std::vector<Curve> run_sweep(std::span<const Budget> budgets) const {
+    const auto show_progress = [this](std::size_t done, std::size_t total) {
       if (!options_.progress) return;
       constexpr std::size_t kWidth = 40;
       std::string bar(kWidth * done / total, '#');
       bar.resize(kWidth, '.');
       console_.err << "\r[" << bar << "] " << done << '/' << total << (done == total ? "\n" : "")
                    << std::flush;
-    });
-  }
-
-  void check_output_path() const {
-    namespace fs = std::filesystem;
-    const std::string& path = options_.output;
-    std::error_code ignored;
-    for (const std::string& log : options_.logs) {
-      if (fs::equivalent(log, path, ignored)) {
-        throw std::invalid_argument("the output " + path +
-                                    " would overwrite the log; choose another file");
-      }
-    }
-    if (!fs::is_directory(fs::absolute(path).parent_path(), ignored)) {
-      throw std::invalid_argument("cannot write " + path + ": its folder does not exist");
-    }
+    };
+    return sweep(workloads_, options_.policies, budgets, options_.max_slowdown, options_.jobs,
+                 show_progress);
   }
 
   void write(const std::string& text) const {
@@ -142,20 +125,26 @@ class Command {
 
   const Options& options_;
   const Console& console_;
-  std::optional<Budget> budget_;
-  Grid grid_;
   std::vector<Workload> workloads_;
 };
 
 }  // namespace
 
 int run_command(int argc, const char* const* argv, const Console& console) {
+  Options options{.progress = console.interactive};
+  CLI::App app("Replays a logged training step, to tell what a memory budget would cost.", "dtr");
   try {
-    const auto parsed = parse_options(argc, argv, console);
-    if (const int* status = std::get_if<int>(&parsed)) return *status;
-    const int status = Command(std::get<Options>(parsed), console).run();
+    add_commands(app, options);
+    app.parse(argc, argv);
+    if (app.get_subcommands().empty()) {
+      console.err << app.help();
+      return kExitBadInput;
+    }
+    const int status = Command(options, console).run(app.get_subcommands().front()->get_name());
     if (!console.out.flush()) throw std::runtime_error("cannot write to the standard output");
     return status;
+  } catch (const CLI::ParseError& error) {  // Or a request for help or the version.
+    return app.exit(error, console.out, console.err) == 0 ? 0 : kExitBadInput;
   } catch (const std::exception& error) {
     console.err << "dtr: " << printable(error.what()) << '\n';
     return kExitBadInput;

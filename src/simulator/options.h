@@ -1,37 +1,40 @@
 #pragma once
 
+#include <CLI/CLI.hpp>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
-#include "simulator/console.h"
-#include "simulator/offload_options.h"
 #include "simulator/workload.h"
 
 namespace dtr::simulator {
 
-// The command line, not yet checked against budgets' forms, policies' names or files.
+// What the command line asks for.
 struct Options {
-  std::string command;
+  // The link to simulate, for a log that was recorded with this one. Throws std::invalid_argument.
+  engine::Link link_for(const engine::Link& recorded) const;
+
   std::vector<std::string> logs;
-  std::optional<std::string> budget;
+  std::optional<Budget> budget;
   std::string policy = "auto";
-  std::vector<std::string> budgets = {"90%", "80%", "70%", "60%", "50%",
-                                      "40%", "30%", "20%", "10%"};
+  std::optional<std::vector<Budget>> budgets;
   std::vector<std::string> policies;
-  bool has_own_budgets = false;
   double max_slowdown = kDefaultMaxSlowdown;
   double max_slowdown_of_lowest = kBudgetsMaxSlowdown;
-  OffloadOptions offload;
-  std::optional<bool> inexact;  // By default, as the log was recorded.
   unsigned jobs = 1;
   bool progress = false;
   std::string format = "table";
   std::string output;
+
+  // By default these are as the log was recorded.
+  std::optional<std::string> offload;  // "none", "host" or "disk".
+  std::optional<engine::Bytes> bandwidth;
+  std::optional<engine::Bytes> offload_limit;
+  std::optional<bool> inexact;
 };
 
-// Returns an exit status instead if it printed help, the version or a usage error.
-std::variant<Options, int> parse_options(int argc, const char* const* argv, const Console& console);
+// Parsing with `app` then fills in the options. It checks them too, so that a mistake does not wait
+// for a long log, and throws std::invalid_argument for those that CLI11 does not see.
+void add_commands(CLI::App& app, Options& options);
 
 }  // namespace dtr::simulator

@@ -1,8 +1,8 @@
 #include "simulator/output.h"
 
-#include <algorithm>
 #include <iomanip>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "engine/contract.h"
 #include "engine/sizes.h"
@@ -27,7 +27,7 @@ void print_notice(std::ostream& out, const Workload& workload) {
   if (!notice.empty()) out << notice << '\n';
 }
 
-Json to_json(const Outcome& outcome) {
+std::string to_json(const Outcome& outcome) {
   const engine::SimulationResult& result = outcome.result;
   const std::optional<double> percent = outcome.budget.percent();
   Json json = {
@@ -58,35 +58,18 @@ Json to_json(const Outcome& outcome) {
     json["failed_operator"] = result.failed_operator;
     json["needed_bytes"] = result.needed_bytes;
   }
-  return json;
-}
-
-std::string dump(const Json& json) {
   return json.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
-// A row for each budget and a column for each policy.
-void print_grid(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count) {
-  constexpr int kWidth = 11;
-  const Workload& workload = *outcomes.front().workload;
-  out << printable(workload.name) << ": unlimited peak " << format_size(workload.unlimited_peak)
-      << ", " << format_count(workload.operators) << " operators, "
-      << format_time(workload.base_cost) << '\n';
-  print_notice(out, workload);
-  out << std::right << std::setw(kWidth) << "budget" << std::setw(8) << "of peak";
-  for (std::size_t i = 0; i < outcomes.size(); i += budget_count)
-    out << std::setw(kWidth) << outcomes[i].policy;
-  out << '\n';
-  for (std::size_t row = 0; row < budget_count; ++row) {
-    const engine::Bytes limit = outcomes[row].limit;
-    out << std::setw(kWidth) << format_limit(limit) << ' ' << std::setw(7)
-        << (limit == engine::kNoLimit ? "" : format_share(limit, workload.unlimited_peak));
-    for (std::size_t i = row; i < outcomes.size(); i += budget_count) {
-      // The multiplication sign takes two bytes and one column.
-      out << std::setw(outcomes[i].ok() ? kWidth + 1 : kWidth) << table_cell(outcomes[i]);
-    }
-    out << '\n';
-  }
+void print_csv_row(std::ostream& out, const Outcome& outcome) {
+  const engine::SimulationResult& result = outcome.result;
+  out << csv_field(outcome.workload->name) << ',' << outcome.policy << ',';
+  if (const auto percent = outcome.budget.percent()) out << std::setprecision(15) << *percent;
+  out << ',';
+  if (outcome.limit != engine::kNoLimit) out << outcome.limit;
+  out << ',' << outcome.status() << ',' << (outcome.ok() ? format_fixed(outcome.slowdown(), 6) : "")
+      << ',' << result.peak_bytes << ',' << result.base_cost << ',' << result.recompute_cost << ','
+      << result.evictions << ',' << result.recomputed_ops << '\n';
 }
 
 }  // namespace
@@ -113,6 +96,12 @@ std::string explain_failure(const Outcome& outcome) {
     text += " A bare number is bytes; a percentage is written like 50%.";
   }
   return text;
+}
+
+std::string describe_budget(const Outcome& outcome) {
+  if (outcome.limit == engine::kNoLimit) return "no limit";
+  return format_size(outcome.limit) + " (" +
+         format_share(outcome.limit, outcome.workload->unlimited_peak) + ")";
 }
 
 std::string table_cell(const Outcome& outcome) {
@@ -172,46 +161,45 @@ void print_text(std::ostream& out, const Outcome& outcome) {
   print_notice(out, workload);
 }
 
-void print_json(std::ostream& out, const Outcome& outcome) {
-  out << dump(to_json(outcome)) << '\n';
-}
+void print_json(std::ostream& out, const Outcome& outcome) { out << to_json(outcome) << '\n'; }
 
-void print_table(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count,
-                 std::span<const Outcome> lowest) {
-  for (const Outcome& least : lowest) {
-    const std::size_t count =
-        std::ranges::count(outcomes, outcomes.front().workload, &Outcome::workload);
-    print_grid(out, outcomes.first(count), budget_count);
-    if (least.ok()) {
-      out << "The lowest budget is " << format_size(least.limit) << " ("
-          << format_share(least.limit, least.workload->unlimited_peak) << "), at "
-          << table_cell(least) << " with " << least.policy << ".\n";
+void print_table(std::ostream& out, std::span<const Curve> curves, const Outcome& lowest) {
+  constexpr int kWidth = 11;
+  const Workload& workload = *lowest.workload;
+  out << printable(workload.name) << ": unlimited peak " << format_size(workload.unlimited_peak)
+      << ", " << format_count(workload.operators) << " operators, "
+      << format_time(workload.base_cost) << '\n';
+  print_notice(out, workload);
+  out << std::right << std::setw(kWidth) << "budget" << std::setw(8) << "of peak";
+  for (const Curve& curve : curves) out << std::setw(kWidth) << curve[0].policy;
+  out << '\n';
+  for (std::size_t row = 0; row < curves[0].size(); ++row) {
+    const engine::Bytes limit = curves[0][row].limit;
+    out << std::setw(kWidth) << format_limit(limit) << ' ' << std::setw(7)
+        << (limit == engine::kNoLimit ? "" : format_share(limit, workload.unlimited_peak));
+    for (const Curve& curve : curves) {
+      // The multiplication sign takes two bytes and one column.
+      out << std::setw(curve[row].ok() ? kWidth + 1 : kWidth) << table_cell(curve[row]);
     }
-    outcomes = outcomes.subspan(count);
-    if (!outcomes.empty()) out << '\n';
+    out << '\n';
   }
+  if (!lowest.ok()) return;
+  out << "The lowest budget is " << describe_budget(lowest) << ", at " << table_cell(lowest)
+      << " with " << lowest.policy << ".\n";
 }
 
-void print_csv(std::ostream& out, std::span<const Outcome> outcomes) {
+void print_csv(std::ostream& out, std::span<const Curve> curves) {
   out << "log,policy,budget_percent,budget_bytes,status,slowdown,peak_bytes,base_cost,"
          "recompute_cost,evictions,recomputed_ops\n";
-  for (const Outcome& outcome : outcomes) {
-    const engine::SimulationResult& result = outcome.result;
-    out << csv_field(outcome.workload->name) << ',' << outcome.policy << ',';
-    if (const auto percent = outcome.budget.percent()) out << std::setprecision(15) << *percent;
-    out << ',';
-    if (outcome.limit != engine::kNoLimit) out << outcome.limit;
-    out << ',' << outcome.status() << ','
-        << (outcome.ok() ? format_fixed(outcome.slowdown(), 6) : "") << ',' << result.peak_bytes
-        << ',' << result.base_cost << ',' << result.recompute_cost << ',' << result.evictions << ','
-        << result.recomputed_ops << '\n';
+  for (const Curve& curve : curves) {
+    for (const Outcome& outcome : curve) print_csv_row(out, outcome);
   }
 }
 
-void print_json(std::ostream& out, std::span<const Outcome> outcomes) {
-  out << '[';
-  for (const Outcome& outcome : outcomes) {
-    out << (&outcome == outcomes.data() ? "\n" : ",\n") << dump(to_json(outcome));
+void print_json(std::ostream& out, std::span<const Curve> curves) {
+  const char* separator = "[\n";
+  for (const Curve& curve : curves) {
+    for (const Outcome& outcome : curve) out << std::exchange(separator, ",\n") << to_json(outcome);
   }
   out << "\n]\n";
 }

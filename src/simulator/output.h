@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "simulator/workload.h"
+#include "simulator/sweep.h"
 
 namespace dtr::simulator {
 
@@ -13,6 +13,8 @@ namespace dtr::simulator {
 std::string estimate_notice(const Workload& workload);
 // Why the simulation stopped. REQUIRES: !outcome.ok().
 std::string explain_failure(const Outcome& outcome);
+// "1.50 GiB (40.0%)", or "no limit".
+std::string describe_budget(const Outcome& outcome);
 // "1.234×", "thrashed" or "no fit".
 std::string table_cell(const Outcome& outcome);
 
@@ -20,11 +22,9 @@ void print_summary(std::ostream& out, const Workload& workload);
 void print_text(std::ostream& out, const Outcome& outcome);
 void print_json(std::ostream& out, const Outcome& outcome);
 
-// These take a sweep's outcomes, in its order.
-// `lowest` has one outcome for each log.
-void print_table(std::ostream& out, std::span<const Outcome> outcomes, std::size_t budget_count,
-                 std::span<const Outcome> lowest);
-void print_csv(std::ostream& out, std::span<const Outcome> outcomes);
-void print_json(std::ostream& out, std::span<const Outcome> outcomes);
+// A row for each budget and a column for each policy. All curves are of the workload of `lowest`.
+void print_table(std::ostream& out, std::span<const Curve> curves, const Outcome& lowest);
+void print_csv(std::ostream& out, std::span<const Curve> curves);
+void print_json(std::ostream& out, std::span<const Curve> curves);
 
 }  // namespace dtr::simulator

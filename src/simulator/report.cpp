@@ -4,14 +4,15 @@
 #include <cmath>
 #include <numeric>
 #include <sstream>
-#include <utility>
+#include <tuple>
 
 #include "engine/sizes.h"
+#include "explanation/summary.h"
 #include "simulator/output.h"
 #include "simulator/plot.h"
-#include "simulator/report_modules.h"
 #include "simulator/report_style.h"
 #include "simulator/text.h"
+#include "simulator/timeline.h"
 
 namespace dtr::simulator {
 namespace {
@@ -20,6 +21,8 @@ using engine::Bytes;
 using engine::format_size;
 
 constexpr std::size_t kNameLength = 48;
+constexpr std::size_t kMostModules = 12;
+constexpr std::string_view kEndOfTable = "</table></div>\n";
 
 std::string colour(std::size_t index) {
   return std::string("c").append(std::to_string(index % kColourCount));
@@ -30,6 +33,18 @@ std::string key(std::string_view style, std::string_view name) {
          "</span>";
 }
 
+std::string cell(std::string_view text) { return "<td>" + html_text(text) + "</td>"; }
+
+std::string words_cell(std::string_view text) {
+  constexpr std::size_t kLongestText = 400;
+  return "<td class='words'>" + html_text(shorten(text, kLongestText)) + "</td>";
+}
+
+std::string bar_cell(std::string_view style, std::int64_t part, std::int64_t whole) {
+  return "<td class='bar " + std::string(style) +
+         "'><div style='width:" + format_share(part, whole) + "'></div></td>";
+}
+
 // A budget above the unlimited peak does what the peak does.
 double percent_of_peak(const Outcome& outcome) {
   const Bytes peak = outcome.workload->unlimited_peak;
@@ -38,10 +53,24 @@ double percent_of_peak(const Outcome& outcome) {
              : 100 * static_cast<double>(outcome.limit) / static_cast<double>(peak);
 }
 
-std::string describe_budget(const Outcome& outcome) {
-  if (outcome.limit == engine::kNoLimit) return "no limit";
-  return format_size(outcome.limit) + " (" +
-         format_share(outcome.limit, outcome.workload->unlimited_peak) + ")";
+Budget choose_budget(std::span<const Curve> curves, std::string_view policy) {
+  const auto rank = [&](const Outcome& outcome) {
+    return std::tuple(!outcome.ok(), outcome.policy != policy,
+                      std::abs(percent_of_peak(outcome) - 50));
+  };
+  Outcome best = curves[0][0];
+  for (const Curve& curve : curves)
+    best = std::ranges::min(best, std::ranges::min(curve, {}, rank), {}, rank);
+  return best.budget;
+}
+
+// Of all policies at one budget; infinite if none completes.
+double least_slowdown(std::span<const Curve> curves, std::size_t budget) {
+  double least = std::numeric_limits<double>::infinity();
+  for (const Curve& curve : curves) {
+    if (curve[budget].ok()) least = std::min(least, curve[budget].slowdown());
+  }
+  return least;
 }
 
 struct Unit {
@@ -74,14 +103,14 @@ std::vector<Bytes> band_sizes(const Holdings& holdings) {
 
 class Report {
  public:
-  Report(std::span<const Outcome> sweep, std::size_t budget_count, const Timeline& unlimited,
-         const Timeline& limited, const Outcome& lowest)
-      : sweep_(sweep), budget_count_(budget_count), unlimited_(unlimited), limited_(limited),
-        chosen_(limited.outcome()), lowest_(lowest), workload_(*chosen_.workload) {
+  Report(const Outcome& lowest, const Budget& budget, double max_slowdown)
+      : workload_(*lowest.workload), lowest_(lowest),
+        unlimited_(workload_, Budget(), lowest.policy, max_slowdown),
+        limited_(workload_, budget, lowest.policy, max_slowdown) {
     choose_bands();
   }
 
-  std::string render() {
+  std::string render(std::span<const Curve> curves) {
     const std::string name = html_text(workload_.name);
     out_ << "<!DOCTYPE html>\n<html lang='en'><head><meta charset='utf-8'>\n"
             "<meta name='viewport' content='width=device-width, initial-scale=1'>\n"
@@ -94,8 +123,8 @@ class Report {
         "Slowdown against budget",
         "Time with recomputation, over time without. A line ends where its policy fails: "
         "“no fit” ran out of things to evict, and “thrashed” passed the limit on slowdown.");
-    write_slowdowns();
-    out_ << render_explanation(workload_.log);
+    write_slowdowns(curves);
+    write_explanation();
     write_heading("Memory over time",
                   "Colours tell which operator made the tensors that are in memory.");
     write_memory_plots();
@@ -103,8 +132,8 @@ class Report {
                   "At the operator with the highest peak of each run.");
     write_holders();
     write_heading("What is recomputed", "With " + describe_choice() + ".");
-    out_ << render_recomputed_modules(limited_.recomputed_modules(), workload_.base_cost);
-    write_recomputed();
+    write_recomputed_modules();
+    write_recomputed_operators();
     out_ << "</body></html>\n";
     return out_.str();
   }
@@ -137,6 +166,12 @@ class Report {
     if (!text.empty()) out_ << "<p class='notice'>" << html_text(text) << "</p>\n";
   }
 
+  void begin_table(const std::vector<std::string_view>& headings) {
+    out_ << "<div class='scroll'><table><tr>";
+    for (const std::string_view heading : headings) out_ << "<th>" << heading << "</th>";
+    out_ << "</tr>\n";
+  }
+
   void write_tile(std::string_view label, std::string_view value, std::string_view detail) {
     out_ << "<div>" << html_text(label) << "<b>" << html_text(value) << "</b>" << html_text(detail)
          << "</div>\n";
@@ -162,70 +197,60 @@ class Report {
   }
 
   // First the policies that people train with, and the paper's on request.
-  void write_slowdowns() {
-    std::vector<Outcome> usual;
-    std::vector<Outcome> others;
-    for (const Outcome& outcome : sweep_) {
-      const std::string_view policy = outcome.policy;
+  void write_slowdowns(std::span<const Curve> curves) {
+    std::vector<Curve> usual;
+    std::vector<Curve> others;
+    for (const Curve& curve : curves) {
+      const std::string_view policy = curve[0].policy;
       const bool is_usual =
           policy == "auto" || policy == "online" || policy == "plan" || policy == chosen_.policy;
-      (is_usual ? usual : others).push_back(outcome);
+      (is_usual ? usual : others).push_back(curve);
     }
     if (usual.empty()) usual.swap(others);
-    const auto all = std::exchange(sweep_, usual);
-    write_slowdown_plot();
-    write_slowdown_table();
-    if (!others.empty()) {
-      sweep_ = others;
-      out_ << "<details><summary>The other policies, from the DTR paper</summary>\n";
-      write_slowdown_plot();
-      write_slowdown_table();
-      out_ << "</details>\n";
-    }
-    sweep_ = all;
-  }
-
-  // Of all policies at one budget; infinite if none completes.
-  double least_slowdown(std::size_t budget) const {
-    double least = std::numeric_limits<double>::infinity();
-    for (std::size_t i = budget; i < sweep_.size(); i += budget_count_) {
-      if (sweep_[i].ok()) least = std::min(least, sweep_[i].slowdown());
-    }
-    return least;
+    write_slowdown_plot(usual);
+    write_slowdown_table(usual);
+    if (others.empty()) return;
+    out_ << "<details><summary>The other policies, from the DTR paper</summary>\n";
+    write_slowdown_plot(others);
+    write_slowdown_table(others);
+    out_ << "</details>\n";
   }
 
   // Bad runs would flatten the good ones, so the axis ends at three times the most that a best
   // policy adds, and at 2 if any run stays below that.
-  double highest_plotted_slowdown() const {
+  double highest_plotted_slowdown(std::span<const Curve> curves) const {
     double least = std::numeric_limits<double>::infinity();
     double most = 1;
     double cap = 1;
-    for (std::size_t i = 0; i < sweep_.size(); ++i) {
-      if (!sweep_[i].ok()) continue;
-      least = std::min(least, sweep_[i].slowdown());
-      most = std::max(most, sweep_[i].slowdown());
-      cap = std::max(cap, 1 + 3 * (least_slowdown(i % budget_count_) - 1));
+    for (const Curve& curve : curves) {
+      for (std::size_t budget = 0; budget < curve.size(); ++budget) {
+        if (!curve[budget].ok()) continue;
+        least = std::min(least, curve[budget].slowdown());
+        most = std::max(most, curve[budget].slowdown());
+        cap = std::max(cap, 1 + 3 * (least_slowdown(curves, budget) - 1));
+      }
     }
     if (least < 2) cap = std::min(cap, 2.0);
     cap = std::max(cap, lowest_.slowdown());  // The plot reaches the lowest budget.
     return 1 + std::max(0.02, std::min(most, cap) - 1) * 1.05;
   }
 
-  void write_slowdown_plot() {
+  void write_slowdown_plot(std::span<const Curve> curves) {
     double least = std::min(percent_of_peak(lowest_), 99.0);
-    for (const Outcome& outcome : sweep_) {
-      if (outcome.ok()) least = std::min(least, percent_of_peak(outcome));
+    for (const Curve& curve : curves) {
+      for (const Outcome& outcome : curve) {
+        if (outcome.ok()) least = std::min(least, percent_of_peak(outcome));
+      }
     }
     Plot plot({"budget, as a share of the peak with no limit",
                std::max(0.0, least - (100 - least) / 40), 100, "%"},
-              {"slowdown", 1, highest_plotted_slowdown(), "×"}, 380);
-    const std::size_t policy_count = sweep_.size() / budget_count_;
+              {"slowdown", 1, highest_plotted_slowdown(curves), "×"}, 380);
     // Backwards, so that the first policies lie on top.
-    for (std::size_t policy = policy_count; policy-- > 0;) {
-      const auto row = sweep_.subspan(policy * budget_count_, budget_count_);
-      std::vector<Outcome> outcomes(row.begin(), row.end());
+    for (std::size_t policy = curves.size(); policy-- > 0;) {
+      Curve outcomes = curves[policy];
       std::ranges::stable_sort(outcomes, std::greater(), &Outcome::limit);
-      const std::string style = colour(policy) + (row[0].policy == chosen_.policy ? " chosen" : "");
+      const std::string style =
+          colour(policy) + (outcomes[0].policy == chosen_.policy ? " chosen" : "");
       std::vector<Point> points = {{100, unlimited_.outcome().slowdown()}};
       for (const Outcome& outcome : outcomes) {
         if (outcome.ok()) {
@@ -241,21 +266,20 @@ class Report {
       if (points.size() > 1) plot.line(points, style);
     }
     out_ << "<div class='legend'>";
-    for (std::size_t policy = 0; policy < policy_count; ++policy)
-      out_ << key(colour(policy), sweep_[policy * budget_count_].policy);
+    for (std::size_t policy = 0; policy < curves.size(); ++policy)
+      out_ << key(colour(policy), curves[policy][0].policy);
     out_ << "</div>\n" << plot.svg("Slowdown against budget for each policy");
   }
 
-  void write_slowdown_table() {
-    out_ << "<div class='scroll'><table><tr><th>Budget</th>";
-    for (std::size_t i = 0; i < sweep_.size(); i += budget_count_)
-      out_ << "<th>" << sweep_[i].policy << "</th>";
-    out_ << "</tr>\n";
-    for (std::size_t budget = 0; budget < budget_count_; ++budget) {
-      const std::string least = format_fixed(least_slowdown(budget), 3);
-      out_ << "<tr><td>" << describe_budget(sweep_[budget]) << "</td>";
-      for (std::size_t i = budget; i < sweep_.size(); i += budget_count_) {
-        const Outcome& outcome = sweep_[i];
+  void write_slowdown_table(std::span<const Curve> curves) {
+    std::vector<std::string_view> headings = {"Budget"};
+    for (const Curve& curve : curves) headings.push_back(curve[0].policy);
+    begin_table(headings);
+    for (std::size_t budget = 0; budget < curves[0].size(); ++budget) {
+      const std::string least = format_fixed(least_slowdown(curves, budget), 3);
+      out_ << "<tr>" << cell(describe_budget(curves[0][budget]));
+      for (const Curve& curve : curves) {
+        const Outcome& outcome = curve[budget];
         if (!outcome.ok()) {
           out_ << "<td class='failed' title='" << html_text(explain_failure(outcome)) << "'>";
         } else {
@@ -265,7 +289,43 @@ class Report {
       }
       out_ << "</tr>\n";
     }
-    out_ << "</table></div>\n";
+    out_ << kEndOfTable;
+  }
+
+  // Of the recorded run, in the model's terms. An older log has none.
+  void write_explanation() {
+    const Explanation& peak = workload_.log.explanation;
+    if (peak.holdings.empty()) return;
+    const bool had_limit = workload_.log.header.limit != engine::kNoLimit;
+    write_heading("What holds the memory",
+                  "At the peak of the recorded run, " + format_size(peak.peak_bytes) +
+                      (had_limit ? ", which had a limit" : ", which had no limit") +
+                      ". Only evictable activations can make way for a lower budget.");
+    write_sizes("Kind", explanation::by_kind(peak));
+    write_reasons(explanation::by_reason(peak));
+    write_sizes("Weights and activations of", explanation::by_module(peak, kMostModules));
+  }
+
+  void write_sizes(std::string_view title, std::span<const explanation::Line> lines) {
+    if (lines.empty()) return;
+    const Bytes peak = workload_.log.explanation.peak_bytes;
+    begin_table({title, "Memory", "Share of the peak", ""});
+    for (const explanation::Line& line : lines) {
+      out_ << "<tr>" << words_cell(line.label) << cell(format_size(line.bytes))
+           << cell(format_share(line.bytes, peak)) << bar_cell("c0", line.bytes, peak) << "</tr>\n";
+    }
+    out_ << kEndOfTable;
+  }
+
+  void write_reasons(std::span<const explanation::Line> lines) {
+    if (lines.empty()) return;
+    out_ << "<h3>Why activations stay</h3>\n<div class='scroll'><table><tr><th>Reason</th>"
+            "<th>Memory</th><th class='words'>In</th><th class='words'>Remedy</th></tr>\n";
+    for (const explanation::Line& line : lines) {
+      out_ << "<tr>" << cell(shorten(line.label, kNameLength)) << cell(format_size(line.bytes))
+           << words_cell(line.where) << words_cell(line.remedy) << "</tr>\n";
+    }
+    out_ << kEndOfTable;
   }
 
   void write_memory_plots() {
@@ -330,20 +390,40 @@ class Report {
     const std::vector<Bytes> before = band_sizes(unlimited_.at_peak(holders_));
     const std::vector<Bytes> after = band_sizes(limited_.at_peak(holders_));
     const Bytes most = std::max(std::ranges::max(before), std::ranges::max(after));
-    out_
-        << "<div class='scroll'><table><tr><th>Made by</th><th>With no limit</th><th></th><th>With "
-        << describe_budget(chosen_) << "</th><th></th></tr>\n";
+    begin_table({"Made by", "With no limit", "", "With " + describe_budget(chosen_), ""});
     for (std::size_t i = 0; i < bands_.size(); ++i) {
       out_ << "<tr><td>" << key(bands_[i].style, bands_[i].name) << "</td>";
       for (const Bytes bytes : {before[i], after[i]}) {
-        out_ << "<td>" << format_size(bytes) << "</td>" << bar_cell(bands_[i].style, bytes, most);
+        out_ << cell(format_size(bytes)) << bar_cell(bands_[i].style, bytes, most);
       }
       out_ << "</tr>\n";
     }
-    out_ << "</table></div>\n";
+    out_ << kEndOfTable;
   }
 
-  void write_recomputed() {
+  // The last cells of a row of either table below. `most` is the time of its longest bar.
+  std::string replay_cells(std::int64_t replays, engine::Nanos time, engine::Nanos most) const {
+    return cell(format_count(replays)) + cell(format_time(time)) +
+           cell(format_share(time, workload_.base_cost)) + bar_cell("replay", time, most);
+  }
+
+  void write_recomputed_modules() {
+    using Recomputation = Explanation::Recomputation;
+    const std::vector<Recomputation> all = limited_.recomputed_modules();
+    if (std::ranges::all_of(all, &std::string::empty, &Recomputation::module)) return;
+    const auto nanos = [](double seconds) { return static_cast<engine::Nanos>(seconds * 1e9); };
+    const std::vector<Recomputation> modules = explanation::by_module(all, kMostModules);
+    const engine::Nanos most =
+        nanos(std::ranges::max(modules, {}, &Recomputation::seconds).seconds);
+    begin_table({"Module", "Recomputations", "Time added", "Share of operator time", ""});
+    for (const Recomputation& one : modules) {
+      out_ << "<tr>" << words_cell(one.module)
+           << replay_cells(one.operators, nanos(one.seconds), most) << "</tr>\n";
+    }
+    out_ << kEndOfTable;
+  }
+
+  void write_recomputed_operators() {
     constexpr std::size_t kMostRows = 15;
     std::vector<OperatorTotals> operators = limited_.operators();
     std::erase_if(operators, [](const OperatorTotals& op) { return op.replays == 0; });
@@ -358,26 +438,20 @@ class Report {
     }
     const engine::Nanos most =
         std::ranges::max(operators, {}, &OperatorTotals::replay_time).replay_time;
-    out_ << "<div class='scroll'><table><tr><th>Operator</th><th>First "
-            "runs</th><th>Recomputations</th>"
-            "<th>Time added</th><th>Share of operator time</th><th></th></tr>\n";
+    begin_table(
+        {"Operator", "First runs", "Recomputations", "Time added", "Share of operator time", ""});
     for (const OperatorTotals& op : operators) {
-      out_ << "<tr><td>" << html_text(shorten(op.name, kNameLength)) << "</td><td>"
-           << format_count(op.runs) << "</td><td>" << format_count(op.replays) << "</td><td>"
-           << format_time(op.replay_time) << "</td><td>"
-           << format_share(op.replay_time, workload_.base_cost) << "</td>"
-           << bar_cell("replay", op.replay_time, most) << "</tr>\n";
+      out_ << "<tr>" << cell(shorten(op.name, kNameLength)) << cell(format_count(op.runs))
+           << replay_cells(op.replays, op.replay_time, most) << "</tr>\n";
     }
-    out_ << "</table></div>\n";
+    out_ << kEndOfTable;
   }
 
-  std::span<const Outcome> sweep_;
-  std::size_t budget_count_;
-  const Timeline& unlimited_;
-  const Timeline& limited_;
-  const Outcome& chosen_;
-  const Outcome& lowest_;
   const Workload& workload_;
+  const Outcome& lowest_;
+  const Timeline unlimited_;
+  const Timeline limited_;
+  const Outcome& chosen_ = limited_.outcome();
   std::vector<std::string_view> holders_;
   std::vector<Band> bands_;
   std::ostringstream out_;
@@ -385,28 +459,10 @@ class Report {
 
 }  // namespace
 
-std::vector<Budget> budgets_down_to(const Outcome& lowest) {
-  constexpr Bytes kCount = 9;
-  const Bytes step = (lowest.workload->unlimited_peak - lowest.limit) / kCount;
-  std::vector<Budget> budgets;
-  for (Bytes i = step > 0 ? kCount - 1 : 0; i >= 0; --i)
-    budgets.emplace_back(std::to_string(lowest.limit + i * step));
-  return budgets;
-}
-
-Budget choose_budget(std::span<const Outcome> sweep, std::string_view policy) {
-  return std::ranges::min_element(sweep, {},
-                                  [&](const Outcome& outcome) {
-                                    return std::tuple(!outcome.ok(), outcome.policy != policy,
-                                                      std::abs(percent_of_peak(outcome) - 50));
-                                  })
-      ->budget;
-}
-
-std::string render_report(std::span<const Outcome> sweep, std::size_t budget_count,
-                          const Timeline& unlimited, const Timeline& limited,
-                          const Outcome& lowest) {
-  return Report(sweep, budget_count, unlimited, limited, lowest).render();
+std::string render_report(std::span<const Curve> curves, const Outcome& lowest,
+                          const std::optional<Budget>& budget, double max_slowdown) {
+  const Budget shown = budget.value_or(choose_budget(curves, lowest.policy));
+  return Report(lowest, shown, max_slowdown).render(curves);
 }
 
 }  // namespace dtr::simulator

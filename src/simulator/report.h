@@ -1,21 +1,16 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
-#include "simulator/timeline.h"
+#include "simulator/sweep.h"
 
 namespace dtr::simulator {
 
-// Evenly spaced between the peak and the lowest budget, which is the last.
-std::vector<Budget> budgets_down_to(const Outcome& lowest);
-
-// The budget to show in detail: of those that `policy` completes, the nearest to half the peak.
-Budget choose_budget(std::span<const Outcome> sweep, std::string_view policy);
-
-// A page with no script and no outside resource. `sweep` is of the timelines' workload alone.
-std::string render_report(std::span<const Outcome> sweep, std::size_t budget_count,
-                          const Timeline& unlimited, const Timeline& limited,
-                          const Outcome& lowest);
+// A page with no script and no outside resource, about the workload and the policy of `lowest`. It
+// shows one budget in detail: by default, of those that complete, the nearest to half the peak.
+std::string render_report(std::span<const Curve> curves, const Outcome& lowest,
+                          const std::optional<Budget>& budget, double max_slowdown);
 
 }  // namespace dtr::simulator

@@ -5,7 +5,6 @@
 #include <exception>
 #include <filesystem>
 #include <mutex>
-#include <optional>
 #include <thread>
 
 namespace dtr::simulator {
@@ -42,36 +41,31 @@ std::vector<Workload> load_workloads(std::span<const std::string> paths, unsigne
   stems.reserve(paths.size());
   for (const std::string& path : paths) stems.push_back(std::filesystem::path(path).stem());
 
-  std::vector<std::optional<Workload>> loaded(paths.size());
+  std::vector<Workload> workloads(paths.size());
   parallel_for(paths.size(), jobs, [&](std::size_t i) {
     const bool unique = std::ranges::count(stems, stems[i]) == 1;
-    loaded[i].emplace(unique ? stems[i] : paths[i], logger::read_log(paths[i]));
+    workloads[i] = Workload(unique ? stems[i] : paths[i], logger::read_log(paths[i]));
   });
-  std::vector<Workload> workloads;
-  for (std::optional<Workload>& workload : loaded) {
-    if (workload) workloads.push_back(std::move(*workload));
-  }
   return workloads;
 }
 
-std::vector<Outcome> sweep(std::span<const Workload> workloads, const Grid& grid, unsigned jobs,
-                           const ProgressCallback& on_progress) {
-  std::vector<Outcome> outcomes;
-  for (const Workload& workload : workloads) {
-    for (const std::string& policy : grid.policies) {
-      for (const Budget& budget : grid.budgets) outcomes.push_back({&workload, policy, budget});
-    }
-  }
+std::vector<Curve> sweep(std::span<const Workload> workloads, std::span<const std::string> policies,
+                         std::span<const Budget> budgets, double max_slowdown, unsigned jobs,
+                         const ProgressCallback& on_progress) {
+  std::vector<Curve> curves(workloads.size() * policies.size(), Curve(budgets.size()));
+  const std::size_t total = curves.size() * budgets.size();
   std::mutex progress_mutex;
   std::size_t done = 0;
-  if (on_progress) on_progress(done, outcomes.size());
-  parallel_for(outcomes.size(), jobs, [&](std::size_t i) {
-    Outcome& cell = outcomes[i];
-    cell = cell.workload->simulate(cell.budget, cell.policy, grid.max_slowdown);
+  on_progress(done, total);
+  parallel_for(total, jobs, [&](std::size_t i) {
+    const std::size_t curve = i / budgets.size();
+    const std::size_t budget = i % budgets.size();
+    curves[curve][budget] = workloads[curve / policies.size()].simulate(
+        budgets[budget], policies[curve % policies.size()], max_slowdown);
     const std::scoped_lock lock(progress_mutex);
-    if (on_progress) on_progress(++done, outcomes.size());
+    on_progress(++done, total);
   });
-  return outcomes;
+  return curves;
 }
 
 }  // namespace dtr::simulator

@@ -33,6 +33,7 @@ struct Outcome {
 
 // A log, ready to be simulated from any number of threads.
 struct Workload {
+  Workload() = default;
   Workload(std::string name, logger::Log log);
 
   // Throws std::invalid_argument if there is no such policy.

@@ -5,6 +5,7 @@
 
 #include "engine/policies/registry.h"
 #include "simulator/report.h"
+#include "simulator/timeline.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace dtr;
@@ -13,12 +14,12 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   try {
     const simulator::Workload workload("fuzz", logger::read_log(stream, "fuzz"));
     const std::string_view policy = engine::policies()[size % engine::policies().size()].name;
-    const simulator::Timeline limited(workload, simulator::Budget("80%"), policy, kMaxSlowdown);
+    const simulator::Budget budget("80%");
+    const simulator::Timeline limited(workload, budget, policy, kMaxSlowdown);
     // The page costs a hundred times what the rest does.
     if (size % 61 != 0) return 0;
-    const simulator::Timeline unlimited(workload, simulator::Budget(), policy, kMaxSlowdown);
-    const std::string page =
-        simulator::render_report({&limited.outcome(), 1}, 1, unlimited, limited, limited.outcome());
+    const simulator::Curve curve = {limited.outcome()};
+    const std::string page = simulator::render_report({&curve, 1}, curve[0], budget, kMaxSlowdown);
     if (page.find("<script") != std::string::npos) std::abort();
   } catch (const logger::LogError&) {
     return 0;
