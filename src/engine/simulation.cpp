@@ -14,6 +14,10 @@ struct Recorded final : Payload {
   const CallInfo& call;
 };
 
+const CallInfo& call_of(const Operator& op) {
+  return static_cast<const Recorded&>(*op.payload).call;
+}
+
 struct Stopped : std::exception {};
 
 // Times max_slowdown. Replays that cost next to nothing would otherwise never count as thrashing.
@@ -36,7 +40,7 @@ class Simulation final : Memory, Kernels, Carrier {
   SimulationResult run(const Trace& trace) {
     for (const Event& event : trace) {
       if (event.kind != Event::Kind::kCall) continue;
-      result_.base_cost += event.call.cost;
+      base_cost_ += event.call.cost;
       replays_left_ += kReplaysPerCall * options_.max_slowdown;
     }
     try {
@@ -47,14 +51,9 @@ class Simulation final : Memory, Kernels, Carrier {
     } catch (const Stopped&) {
       result_.failed_operator = running_;
     }
-    result_.recompute_cost = engine_.counters().recompute_cost + thrashed_cost_;
-    result_.evictions = engine_.counters().evictions;
-    result_.recomputed_ops = engine_.counters().recomputed_ops;
-    result_.tiled_ops = engine_.counters().tiled_ops;
-    result_.split_ops = engine_.counters().split_ops;
-    result_.planned_steps = engine_.counters().planned_steps;
-    result_.offloaded_bytes = engine_.counters().offloaded_bytes;
-    result_.transfer_wait = engine_.counters().transfer_wait;
+    static_cast<Counters&>(result_) = engine_.counters();
+    result_.base_cost = base_cost_;
+    result_.recompute_cost += thrashed_cost_;
     return result_;
   }
 
@@ -73,7 +72,7 @@ class Simulation final : Memory, Kernels, Carrier {
   }
 
   Bytes run_whole(const Operator& op, std::span<const ReplayOutput> outputs) {
-    const CallInfo& call = static_cast<const Recorded&>(*op.payload).call;
+    const CallInfo& call = call_of(op);
     Bytes copies = call.replay_scratch;
     Bytes fresh = 0;
     for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -108,16 +107,13 @@ class Simulation final : Memory, Kernels, Carrier {
       thrashed_cost_ = cost;
       stop(SimulationResult::Status::kThrashed, peak);
     }
-    if (options_.probe == nullptr || !op.has_run) return;
-    options_.probe->on_run(op.name, cost, peak, true);
-    options_.probe->on_replay(static_cast<const Recorded&>(*op.payload).call);
+    if (options_.probe != nullptr && op.has_run) options_.probe->on_run(call_of(op), peak, true);
   }
 
   void free(Value& value) override { report(value, -1); }
 
   bool begin_store(Value& /*value*/) override { return true; }
   bool end_store(Value& /*value*/) override { return true; }
-
   void end_fetch(Value& /*value*/) override {}
 
   bool begin_fetch(Value& value, bool /*is_ahead*/) override {
@@ -133,7 +129,7 @@ class Simulation final : Memory, Kernels, Carrier {
     const Nanos excused =
         options_.waits_are_slowdown ? 0 : counters.transfer_wait - counters.needless_wait;
     return static_cast<double>(counters.lost_time() - excused + more) >
-           (options_.max_slowdown - 1) * static_cast<double>(result_.base_cost + excused);
+           (options_.max_slowdown - 1) * static_cast<double>(base_cost_ + excused);
   }
 
   void add_constant(const Event& event) {
@@ -206,7 +202,7 @@ class Simulation final : Memory, Kernels, Carrier {
     if (engine_.counters().transfer_wait > 0 && is_too_slow(0)) {
       stop(SimulationResult::Status::kThrashed, peak);
     }
-    if (options_.probe != nullptr) options_.probe->on_run(running_, event.call.cost, peak, false);
+    if (options_.probe != nullptr) options_.probe->on_run(event.call, peak, false);
     for (const Result& result : event.results) {
       if (result.overwrites < 0) continue;
       if (const Value& old = take(event.inputs[result.overwrites]); old.is_resident())
@@ -295,6 +291,7 @@ class Simulation final : Memory, Kernels, Carrier {
   const SimulationOptions& options_;
   Engine engine_;
   SimulationResult result_;
+  Nanos base_cost_ = 0;
   Bytes untracked_ = 0;
   double replays_left_ = 0;
   Nanos thrashed_cost_ = 0;  // Of the replay that passed max_slowdown.

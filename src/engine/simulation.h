@@ -13,9 +13,7 @@ class Probe {
  public:
   virtual ~Probe() = default;
   // `peak` is the most memory in use while the operator ran.
-  virtual void on_run(std::string_view name, Nanos cost, Bytes peak, bool replayed) = 0;
-  // Comes with each on_run of a replay.
-  virtual void on_replay(const CallInfo& /*call*/) {}
+  virtual void on_run(const CallInfo& call, Bytes peak, bool replayed) = 0;
   // A result of `producer` gained (positive) or lost its buffer. Constants have an empty name.
   virtual void on_residency(std::string_view producer, Bytes change) = 0;
 };
@@ -35,26 +33,16 @@ struct SimulationOptions {
   bool waits_are_slowdown = true;
 };
 
-struct SimulationResult {
+// Its base_cost is that of the whole trace, even if the simulation stopped early.
+struct SimulationResult : Counters {
   enum class Status : std::uint8_t { kOk, kOutOfMemory, kThrashed };
 
   Status status = Status::kOk;
   Bytes peak_bytes = 0;
-  Nanos base_cost = 0;  // Of the whole trace, even if the simulation stopped early.
-  Nanos recompute_cost = 0;
-  std::int64_t evictions = 0;
-  std::int64_t recomputed_ops = 0;
-  std::int64_t tiled_ops = 0;
-  std::int64_t split_ops = 0;
-  std::int64_t planned_steps = 0;
-  Bytes offloaded_bytes = 0;
-  Nanos transfer_wait = 0;
   // Where the status is not kOk: the operator that was running, and the bytes that it needed in
   // all.
   std::string_view failed_operator;
   Bytes needed_bytes = 0;
-
-  Nanos lost_time() const { return recompute_cost + transfer_wait; }
 };
 
 // REQUIRES: the trace uses only ids that are live at that point. Each id that it skips takes

@@ -1,6 +1,8 @@
 #include "simulator/budget.h"
 
 #include <algorithm>
+#include <charconv>
+#include <cmath>
 #include <stdexcept>
 
 #include "engine/sizes.h"
@@ -11,22 +13,14 @@ namespace {
 
 constexpr std::int64_t kOnePercent = 1'000'000'000;
 
-// Reads a plain decimal number; digits past the ninth decimal are dropped.
+// Reads a plain decimal number below a million, to nine decimals.
 std::optional<std::int64_t> parse_share(std::string_view text) {
-  constexpr std::size_t kMaxWholeDigits = 6;
   while (text.ends_with(' ')) text.remove_suffix(1);
-  const std::string_view whole = text.substr(0, text.find('.'));
-  const std::string_view fraction = text.substr(std::min(whole.size() + 1, text.size()));
-  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
-  if (whole.size() + fraction.size() == 0 || whole.size() > kMaxWholeDigits ||
-      !std::ranges::all_of(whole, is_digit) || !std::ranges::all_of(fraction, is_digit)) {
-    return std::nullopt;
-  }
-  std::int64_t share = 0;
-  for (const char digit : whole) share = share * 10 + (digit - '0') * kOnePercent;
-  std::int64_t unit = kOnePercent;
-  for (const char digit : fraction) share += (digit - '0') * (unit /= 10);
-  return share;
+  const char* const last = text.data() + text.size();
+  double percent = 0;
+  const auto [end, error] = std::from_chars(text.data(), last, percent, std::chars_format::fixed);
+  const bool is_valid = error == std::errc() && end == last && text[0] != '-' && percent < 1e6;
+  return is_valid ? std::optional(std::llround(percent * kOnePercent)) : std::nullopt;
 }
 
 }  // namespace

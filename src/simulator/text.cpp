@@ -1,5 +1,6 @@
 #include "simulator/text.h"
 
+#include <array>
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <sstream>
@@ -70,27 +71,12 @@ std::string csv_field(std::string_view text) {
 }
 
 std::string html_text(std::string_view text) {
+  constexpr std::string_view kMarkup = "&<>\"'";
+  constexpr std::array kEntities{"&amp;", "&lt;", "&gt;", "&quot;", "&#39;"};
   std::string result;
   for (const char c : printable(text)) {
-    switch (c) {
-      case '&':
-        result.append("&amp;");
-        break;
-      case '<':
-        result.append("&lt;");
-        break;
-      case '>':
-        result.append("&gt;");
-        break;
-      case '"':
-        result.append("&quot;");
-        break;
-      case '\'':
-        result.append("&#39;");
-        break;
-      default:
-        result.push_back(c);
-    }
+    const std::size_t markup = kMarkup.find(c);
+    result += markup == std::string_view::npos ? std::string_view(&c, 1) : kEntities[markup];
   }
   return result;
 }

@@ -60,20 +60,20 @@ Timeline::Timeline(const Workload& workload, const Budget& budget, std::string_v
   outcome_ = workload.simulate(budget, policy, max_slowdown, this);
 }
 
-void Timeline::on_run(std::string_view name, engine::Nanos cost, Bytes peak, bool replayed) {
+void Timeline::on_run(const engine::CallInfo& call, Bytes peak, bool replayed) {
   const engine::Trace& trace = log_.trace;
   for (; next_event_ < trace.size() && trace[next_event_].kind != Kind::kCall; ++next_event_) {
     if (trace[next_event_].kind == Kind::kUntracked) untracked_ = trace[next_event_].bytes;
   }
-  runs_.push_back(
-      {index_of(name), duration_, cost, peak, untracked_, changes_.size(), next_event_, replayed});
-  duration_ += width_of(cost);
-  if (!replayed) ++next_event_;
-}
-
-void Timeline::on_replay(const engine::CallInfo& call) {
-  ++modules_[call.module].operators;
-  modules_[call.module].seconds += engine::to_seconds(call.cost);
+  runs_.push_back({index_of(call.name), duration_, call.cost, peak, untracked_, changes_.size(),
+                   next_event_, replayed});
+  duration_ += width_of(call.cost);
+  if (replayed) {
+    ++modules_[call.module].operators;
+    modules_[call.module].seconds += engine::to_seconds(call.cost);
+  } else {
+    ++next_event_;
+  }
 }
 
 std::vector<Explanation::Recomputation> Timeline::recomputed_modules() const {
@@ -81,7 +81,6 @@ std::vector<Explanation::Recomputation> Timeline::recomputed_modules() const {
   all.reserve(modules_.size());
   for (const auto& [module, sum] : modules_)
     all.push_back({std::string(module), sum.operators, sum.seconds});
-  std::ranges::sort(all, {}, &Explanation::Recomputation::module);
   return all;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <span>
 #include <string_view>
 #include <unordered_map>
@@ -72,9 +73,7 @@ class Timeline final : engine::Probe {
   };
   class Ledger;
 
-  void on_run(std::string_view name, engine::Nanos cost, engine::Bytes peak,
-              bool replayed) override;
-  void on_replay(const engine::CallInfo& call) override;
+  void on_run(const engine::CallInfo& call, engine::Bytes peak, bool replayed) override;
   void on_residency(std::string_view producer, engine::Bytes change) override;
   std::size_t index_of(std::string_view name);
   Run peak_run() const;
@@ -85,7 +84,7 @@ class Timeline final : engine::Probe {
   std::unordered_map<std::string_view, std::size_t> indices_ = {{"", 0}};
   std::vector<Run> runs_;
   std::vector<Change> changes_;
-  std::unordered_map<std::string_view, Explanation::Recomputation> modules_;
+  std::map<std::string_view, Explanation::Recomputation> modules_;
   std::size_t next_event_ = 0;
   engine::Bytes untracked_ = 0;
   double duration_ = 0;

@@ -30,8 +30,8 @@ Costs trace_costs(std::string_view policy, const Trace& trace) {
     void on_event(const Event& event) override {
       if (event.kind == Kind::kStep) costs.push_back(0);
     }
-    void on_run(std::string_view /*name*/, Nanos cost, Bytes /*peak*/, bool replayed) override {
-      if (replayed) costs.back() += cost;
+    void on_run(const CallInfo& call, Bytes /*peak*/, bool replayed) override {
+      if (replayed) costs.back() += call.cost;
     }
     void on_residency(std::string_view /*producer*/, Bytes /*change*/) override {}
     Costs costs;
