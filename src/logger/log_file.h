@@ -15,10 +15,9 @@ class LogFile : public std::enable_shared_from_this<LogFile> {
  public:
   // Decides when work on the disk runs.
   using Scheduler = std::function<void(std::function<void()> write)>;
-  static void at_once(const std::function<void()>& write) { write(); }
 
   // Throws std::system_error if the file cannot be created.
-  explicit LogFile(std::string path, Scheduler schedule = at_once);
+  LogFile(std::string path, Scheduler schedule);
   LogFile(const LogFile&) = delete;
   LogFile& operator=(const LogFile&) = delete;
   ~LogFile();

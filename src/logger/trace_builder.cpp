@@ -177,6 +177,9 @@ engine::SplitInfo TraceBuilder::read_split(const Record& record, const Event& ev
 Event TraceBuilder::read_call(const Record& record) {
   Event event;
   engine::CallInfo& call = event.call;
+  const auto bytes_or_zero = [&](Key key) {
+    return extends(record, key) ? record.integer(key, 0, kMaxBytes) : 0;
+  };
   call.name = engine::intern(record.text("NAME"));
   call.cost = record.integer("TIME", 0, kMaxNanos);
   total_time_ += call.cost;
@@ -192,7 +195,7 @@ Event TraceBuilder::read_call(const Record& record) {
   if (extends(record, "ROWS")) {
     const auto rows = record.integers("ROWS", 0, kMaxBytes);
     if (rows.size() != 4) throw Fault("ROWS needs four numbers");
-    const Bytes narrow = extends(record, "NARROW") ? record.integer("NARROW", 0, kMaxBytes) : 0;
+    const Bytes narrow = bytes_or_zero("NARROW");
     if (rows[0] > 0)
       call.rows = {.scratch_bytes = rows[0],
                    .result_bytes = rows[1],
@@ -214,12 +217,8 @@ Event TraceBuilder::read_call(const Record& record) {
     if (!std::ranges::is_sorted(call.allocations))
       throw Fault("ALLOCATIONS must be in rising order");
   }
-  if (extends(record, "REPLAY_SCRATCH")) {
-    call.replay_scratch = record.integer("REPLAY_SCRATCH", 0, kMaxBytes);
-  }
-  if (extends(record, "UNTRACKED_RESULTS")) {
-    call.untracked_results = record.integer("UNTRACKED_RESULTS", 0, kMaxBytes);
-  }
+  call.replay_scratch = bytes_or_zero("REPLAY_SCRATCH");
+  call.untracked_results = bytes_or_zero("UNTRACKED_RESULTS");
   return event;
 }
 

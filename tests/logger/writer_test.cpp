@@ -136,7 +136,8 @@ void check_paper_format(const std::string& text) {
 }
 
 auto open_log(const std::string& path, const logger::LogHeader& header) {
-  return logger::begin_log(std::make_shared<logger::LogFile>(path), header);
+  const auto at_once = [](const std::function<void()>& write) { write(); };
+  return logger::begin_log(std::make_shared<logger::LogFile>(path, at_once), header);
 }
 
 struct Recording {
