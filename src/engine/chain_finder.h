@@ -27,7 +27,8 @@ class ChainFinder {
               Evictor& evictor)
       : context_(context), graph_(graph), residency_(residency), evictor_(evictor) {}
 
-  TiledRun find(const Readers& readers) const { return find(readers, {}); }
+  // `as_if_evicted` are resident values that are to be streamed.
+  TiledRun find(const Readers& readers, std::span<Value* const> as_if_evicted = {}) const;
   // Makes the chain longer or shorter if its sources would leave no room for the run. It evicts
   // only values that have no copy, so it never waits for a disk.
   TiledRun find_one_that_fits(Readers readers);
@@ -45,8 +46,6 @@ class ChainFinder {
   bool has_split = false;  // Whether this step has split a call.
 
  private:
-  // `as_if_evicted` are resident values that are to be streamed.
-  TiledRun find(const Readers& readers, std::span<Value* const> as_if_evicted) const;
   bool is_worth_streaming(const Value& value) const;
   bool could_be_streamed_if_evicted(const Value& value) const;
   Bytes need_of(const TiledRun& run, const Readers& readers) const;

@@ -32,8 +32,7 @@ void Engine::set_policy(std::unique_ptr<AttachedPolicy> policy) {
 void Engine::set_observer(Observer* observer) {
   observer_ = observer;
   if (observer == nullptr) return;
-  Event event;
-  event.kind = Event::Kind::kConstant;
+  Event event{.kind = Event::Kind::kConstant};
   std::vector<Value*> oldest_first(values().begin(), values().end());
   std::ranges::sort(oldest_first, {}, &Value::id);
   for (const Value* value : oldest_first) {

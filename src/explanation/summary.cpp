@@ -17,6 +17,21 @@ using Recomputation = Explanation::Recomputation;
 constexpr const char* kNoModule = "outside any module";
 constexpr const char* kOtherModules = "other modules";
 
+// "layers.3.mlp (MLP)" becomes "layers.*.mlp (MLP)", so that repeated blocks share a line.
+std::string generalize(std::string_view module) {
+  std::string general;
+  while (!module.empty()) {
+    const std::string_view part = module.substr(0, module.find_first_of(". "));
+    const bool is_number =
+        !part.empty() && part.find_first_not_of("0123456789") == std::string::npos;
+    // In "3.1", of nested Sequentials, the first number counts blocks and the second names a layer.
+    const bool follows_number = general.ends_with("*.");
+    general.append(is_number && !follows_number ? "*" : part).append(module.substr(part.size(), 1));
+    module.remove_prefix(std::min(module.size(), part.size() + 1));
+  }
+  return general;
+}
+
 std::string name_of(const std::string& module) {
   return module.empty() ? kNoModule : generalize(module);
 }
@@ -48,20 +63,6 @@ std::string percent(std::int64_t part, std::int64_t whole) {
 }
 
 }  // namespace
-
-std::string generalize(std::string_view module) {
-  std::string general;
-  while (!module.empty()) {
-    const std::string_view part = module.substr(0, module.find_first_of(". "));
-    const bool is_number =
-        !part.empty() && part.find_first_not_of("0123456789") == std::string::npos;
-    // In "3.1", of nested Sequentials, the first number counts blocks and the second names a layer.
-    const bool follows_number = general.ends_with("*.");
-    general.append(is_number && !follows_number ? "*" : part).append(module.substr(part.size(), 1));
-    module.remove_prefix(std::min(module.size(), part.size() + 1));
-  }
-  return general;
-}
 
 std::vector<Line> by_kind(const Explanation& explanation) {
   return sum_by(explanation, [](const Holding& holding) {

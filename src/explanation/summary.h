@@ -3,8 +3,6 @@
 
 #include <dtr/explanation.h>
 
-#include <string_view>
-
 namespace dtr::explanation {
 
 struct Line {
@@ -13,9 +11,6 @@ struct Line {
   std::string where;   // For a reason: the modules that it mostly arose in.
   std::string remedy;  // For a reason.
 };
-
-// "layers.3.mlp (MLP)" becomes "layers.*.mlp (MLP)", so that repeated blocks share a line.
-std::string generalize(std::string_view module);
 
 // Each has the largest first. Lines past `most` are summed up in one.
 std::vector<Line> by_kind(const Explanation& explanation);

@@ -1,8 +1,8 @@
 #include "engine/planner/follower.h"
 
 #include <algorithm>
-
 #include <utility>
+
 #include "engine/contract.h"
 
 namespace dtr::engine::planner {
@@ -53,7 +53,7 @@ void Follower::track_values(const Recorder& recorder) {
       if (value->producer != nullptr && value->is_live())
         items_.push_back({value, step_->reads_older_values});
     } else if (item < std::ssize(step_->items)) {
-      numbers_[*value].item = item;
+      numbers_[*value] = item;
       items_[item] = {value, true};
     }
   }
@@ -61,7 +61,7 @@ void Follower::track_values(const Recorder& recorder) {
   std::ranges::sort(std::span(items_).subspan(first_older), {},
                     [](const Tracked& older) { return older.value->id; });
   for (Index item = first_older; item < std::ssize(items_); ++item) {
-    numbers_[*items_[item].value].item = item;
+    numbers_[*items_[item].value] = item;
     offers_.push_back(item);
   }
 }
@@ -175,7 +175,7 @@ bool Follower::has_dropped(const Value& value) const {
 
 void Follower::on_created(Value& value) {
   if (created_ >= std::ssize(step_->items)) return;
-  numbers_[value].item = created_;
+  numbers_[value] = created_;
   items_[created_++] = {&value, true};
 }
 
@@ -189,14 +189,8 @@ void Follower::on_evictable(const Value& value) {
 }
 
 Index Follower::item_of(const Value& value) const {
-  const Index item = numbers_.get(value).item;
+  const Index item = numbers_.get(value);
   return item != kNone && item < std::ssize(items_) && items_[item].value == &value ? item : kNone;
-}
-
-std::span<const Index> Follower::dropped() const {
-  const auto first = plan_->dropped.begin();
-  return {first + (next_ > 0 ? plan_->actions[next_ - 1].end_dropped : 0),
-          first + plan_->actions[next_].end_dropped};
 }
 
 // Inputs are let go before a replay, so that it may take their buffers.
@@ -205,11 +199,11 @@ void Follower::begin_run() {
   for (const Index item : step_->outputs_of(plan_->actions[next_].position.op)) {
     items_[item].held = true;
   }
-  for (const Index item : dropped()) items_[item].held = false;
+  for (const Index item : plan_->dropped_by(next_)) items_[item].held = false;
 }
 
 void Follower::end_run() {
-  for (const Index item : dropped()) {
+  for (const Index item : plan_->dropped_by(next_)) {
     Value* value = items_[item].value;
     if (value == nullptr) continue;
     engine_->residency().settle(*value);

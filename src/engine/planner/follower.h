@@ -48,12 +48,8 @@ class Follower {
     Value* value = nullptr;
     bool held = false;
   };
-  struct Number {
-    Index item = kNone;
-  };
 
   Index item_of(const Value& value) const;
-  std::span<const Index> dropped() const;
   void track_values(const Recorder& recorder);
   void finish_moment();
   void queue_transfers();
@@ -74,7 +70,7 @@ class Follower {
   std::size_t queued_transfers_ = 0;
   std::size_t begun_transfers_ = 0;
   std::deque<Index> due_fetches_;
-  SlotTable<Number> numbers_;
+  SlotTable<Index, kNone> numbers_;
   std::vector<Index> offers_;  // From first_offer_ on; some may no longer be valid.
   std::size_t first_offer_ = 0;
 };

@@ -1,8 +1,8 @@
 #include "engine/planner/planner.h"
 
 #include <algorithm>
-
 #include <utility>
+
 #include "engine/contract.h"
 #include "engine/planner/search.h"
 

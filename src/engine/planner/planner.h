@@ -15,6 +15,11 @@ struct Plan {
     Bytes peak = 0;     // The memory in use while it runs.
   };
 
+  std::span<const Index> dropped_by(std::size_t action) const {
+    return {dropped.begin() + (action > 0 ? actions[action - 1].end_dropped : 0),
+            dropped.begin() + actions[action].end_dropped};
+  }
+
   std::vector<Action> actions;  // Every run, in order.
   std::vector<Index> dropped;   // Items whose buffers are not needed after a run that touches them.
   Nanos cost = 0;               // Of the replays, `wait` and `tiling_cost`.

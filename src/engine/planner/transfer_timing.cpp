@@ -38,7 +38,7 @@ class Timing {
     for (Index action = 0; action < size(); ++action) {
       new_actions.push_back(static_cast<Index>(plan.actions.size()));
       if (is_run(action) || is_creation(action)) {
-        std::ranges::copy(dropped_by(action), std::back_inserter(plan.dropped));
+        std::ranges::copy(plan_.dropped_by(action), std::back_inserter(plan.dropped));
       }
       if (!is_run(action)) continue;
       const auto [moment, op] = plan_.actions[action].position;
@@ -95,12 +95,6 @@ class Timing {
     return is_run(action) ? original_.moments[op].cost : 0;
   }
 
-  std::span<const Index> dropped_by(Index action) const {
-    const auto first = plan_.dropped.begin();
-    return {first + (action > 0 ? plan_.actions[action - 1].end_dropped : 0),
-            first + plan_.actions[action].end_dropped};
-  }
-
   void find_transfers() {
     is_older_.resize(step_.items.size());
     for (const Offloadable& constant : step_.offloadables)
@@ -118,7 +112,7 @@ class Timing {
       for (const Index item : step_.outputs_of(position.op)) {
         if (makes) {
           changed_by[item] = action;
-        } else if (!is_run(action) && std::ranges::count(dropped_by(action), item) == 0) {
+        } else if (!is_run(action) && std::ranges::count(plan_.dropped_by(action), item) == 0) {
           store_if_changed(item);
           fetches_.push_back({item, dropped_at[item] + 1, action});
         }
@@ -126,7 +120,7 @@ class Timing {
       for (; makes && write != step_.writes.end() && write->moment == position.moment; ++write) {
         changed_by[write->item] = action;
       }
-      for (const Index item : dropped_by(action)) dropped_at[item] = action;
+      for (const Index item : plan_.dropped_by(action)) dropped_at[item] = action;
     }
     for (const Offloadable& constant : step_.offloadables) {
       if (outlives_its_last_read(constant, dropped_at[constant.item]))
@@ -199,7 +193,7 @@ class Timing {
       for (; store != stores_.end() && store->after == action; ++store) {
         transfer_ends[store->item] = outward.enqueue(now, link_.time(bytes_of(store->item)));
       }
-      for (const Index item : dropped_by(action)) {
+      for (const Index item : plan_.dropped_by(action)) {
         if (transfer_ends[item] <= now) continue;
         leaving.emplace(transfer_ends[item], bytes_of(item));
         leaving_bytes += bytes_of(item);

@@ -2,7 +2,6 @@
 
 #include <random>
 
-#include "engine/policies/neighborhood.h"
 #include "engine/policies/ranked.h"
 
 namespace dtr::engine {
@@ -41,8 +40,6 @@ class Msps final : public RankedPolicy {
   double weight(const Value& value) override {
     return cost_per_byte(value, neighborhood_.ancestor_cost(engine(), value));
   }
-
-  Neighborhood neighborhood_;
 };
 
 // Evicts any value, with the same sequence of draws in every step.

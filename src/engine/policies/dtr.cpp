@@ -1,5 +1,4 @@
 // Evicts the lowest cost / (bytes * staleness), counting evicted ancestors and descendants too.
-#include "engine/policies/neighborhood.h"
 #include "engine/policies/ranked.h"
 
 namespace dtr::engine {
@@ -12,19 +11,15 @@ class Dtr final : public RankedPolicy {
  private:
   double weight(const Value& value) override {
     double cost = neighborhood_.ancestor_cost(engine(), value);
-    neighborhood_.dependents(
-        engine(), value,
-        [](const Operator& op) {
-          return std::ranges::any_of(op.outputs, Neighborhood::is_evicted);
-        },
-        [&](const Operator& op) {
-          cost += static_cast<double>(op.cost);
-          return true;
-        });
+    const auto has_evicted_output = [](const Operator& op) {
+      return std::ranges::any_of(op.outputs, Neighborhood::is_evicted);
+    };
+    neighborhood_.dependents(engine(), value, has_evicted_output, [&](const Operator& op) {
+      cost += static_cast<double>(op.cost);
+      return true;
+    });
     return cost_per_byte(value, cost);
   }
-
-  Neighborhood neighborhood_;
 };
 
 }  // namespace

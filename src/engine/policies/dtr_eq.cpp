@@ -27,7 +27,7 @@ class DtrEq final : public RankedPolicy {
 
   void on_changed(Value& value) override {
     RankedPolicy::on_changed(value);
-    if (!tracking_ || value.is_resident() == (member_.get(value).component == kNone)) return;
+    if (!tracking_ || value.is_resident() == (component_of_.get(value) == kNone)) return;
     if (value.is_resident()) {
       leave(value);
     } else {
@@ -47,9 +47,6 @@ class DtrEq final : public RankedPolicy {
     Nanos cost;
     std::uint64_t visit = 0;
   };
-  struct Member {
-    std::size_t component = kNone;
-  };
 
   double weight(const Value& value) override {
     const std::uint64_t mark = engine().graph().new_visit();
@@ -63,7 +60,7 @@ class DtrEq final : public RankedPolicy {
   void rebuild() {
     tracking_ = true;
     components_.clear();
-    member_ = {};
+    component_of_ = {};
     for (const Value* value : engine().values()) {
       if (!value->is_resident()) join(*value);
     }
@@ -72,7 +69,7 @@ class DtrEq final : public RankedPolicy {
   void join(const Value& value) {
     if (value.producer == nullptr) return;
     std::size_t own = components_.size();
-    member_[value].component = own;
+    component_of_[value] = own;
     components_.push_back({own, value.producer->cost});
     for_adjacent_roots(value, [&](std::size_t root) {
       if (root == own) return;
@@ -84,8 +81,8 @@ class DtrEq final : public RankedPolicy {
   }
 
   void leave(const Value& value) {
-    if (member_.get(value).component == kNone) return;
-    const std::size_t component = std::exchange(member_[value].component, kNone);
+    if (component_of_.get(value) == kNone) return;
+    const std::size_t component = std::exchange(component_of_[value], kNone);
     components_[find(component)].cost -= value.producer->cost;
   }
 
@@ -99,7 +96,7 @@ class DtrEq final : public RankedPolicy {
   template <typename Visit>
   void for_adjacent_roots(const Value& value, Visit visit) {
     const auto reach = [&](const Value* other) {
-      const std::size_t component = other != nullptr ? member_.get(*other).component : kNone;
+      const std::size_t component = other != nullptr ? component_of_.get(*other) : kNone;
       if (component != kNone) visit(find(component));
     };
     for (const Operator::Input& input : value.producer->inputs) reach(input.value);
@@ -110,7 +107,7 @@ class DtrEq final : public RankedPolicy {
 
   bool tracking_ = false;
   std::vector<Component> components_;
-  SlotTable<Member> member_;
+  SlotTable<std::size_t, kNone> component_of_;
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "engine/policies/neighborhood.h"
 #include "engine/policies/ranked.h"
 
 namespace dtr::engine {
@@ -22,8 +21,6 @@ class OnlinePolicy : public RankedPolicy {
   double weight_with(const Value& value, double cost_around) const;
   // What replays besides the value's own would cost.
   double cost_around(const Value& value);
-
-  Neighborhood neighborhood_;
 };
 
 }  // namespace dtr::engine

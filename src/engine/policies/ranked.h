@@ -19,7 +19,7 @@ class RankedPolicy : public AttachedPolicy {
  public:
   Value& choose_victim() override;
   double cost_of_dropping(const Value& value) override {
-    return Neighborhood().replay_cost(engine(), value);
+    return neighborhood_.replay_cost(engine(), value);
   }
   void on_event(const Event& event) override;
   void on_evictable(Value& value, bool evictable) override;
@@ -42,6 +42,8 @@ class RankedPolicy : public AttachedPolicy {
            static_cast<double>(value.bytes);
   }
 
+  Neighborhood neighborhood_;
+
  private:
   static constexpr int kClasses = 512;
 
@@ -52,8 +54,8 @@ class RankedPolicy : public AttachedPolicy {
     std::uint32_t slot;
   };
   struct Place {
-    int weight_class = 0;
-    std::size_t index = 0;
+    int weight_class;
+    std::size_t index;
   };
 
   static int class_of(double weight);

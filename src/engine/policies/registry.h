@@ -5,7 +5,6 @@
 #include <string_view>
 
 #include "engine/engine.h"
-#include "engine/policies/registry.h"
 
 namespace dtr::engine {
 
