@@ -87,19 +87,11 @@ Unit unit_for(double value, double factor, std::initializer_list<const char*> na
   return unit;
 }
 
-// The bands of the memory plots, from the bottom up.
+// The bands of the memory plots, from the bottom up, as in Holdings.
 struct Band {
   std::string style;
   std::string_view name;
 };
-
-std::vector<Bytes> band_sizes(const Holdings& holdings) {
-  std::vector<Bytes> sizes = holdings.named;
-  sizes.insert(sizes.begin(), holdings.fixed);
-  sizes.push_back(holdings.others);
-  sizes.push_back(holdings.running());
-  return sizes;
-}
 
 class Report {
  public:
@@ -369,7 +361,7 @@ class Report {
     // Each band is drawn from zero, and covered by those below it.
     for (auto band = std::ssize(bands_); band-- > 0;) {
       const auto upper_edge = [&](const Column& column) {
-        const std::vector<Bytes> sizes = band_sizes(column.holdings);
+        const Holdings& sizes = column.holdings;
         return static_cast<double>(std::reduce(sizes.begin(), sizes.begin() + band + 1)) /
                size.size;
       };
@@ -387,8 +379,8 @@ class Report {
   }
 
   void write_holders() {
-    const std::vector<Bytes> before = band_sizes(unlimited_.at_peak(holders_));
-    const std::vector<Bytes> after = band_sizes(limited_.at_peak(holders_));
+    const Holdings before = unlimited_.at_peak(holders_);
+    const Holdings after = limited_.at_peak(holders_);
     const Bytes most = std::max(std::ranges::max(before), std::ranges::max(after));
     begin_table({"Made by", "With no limit", "", "With " + describe_budget(chosen_), ""});
     for (std::size_t i = 0; i < bands_.size(); ++i) {

@@ -1,7 +1,6 @@
 #include "simulator/timeline.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace dtr::simulator {
 namespace {
@@ -13,10 +12,6 @@ using Kind = engine::Event::Kind;
 double width_of(engine::Nanos cost) { return std::max(1.0, static_cast<double>(cost)); }
 
 }  // namespace
-
-Bytes Holdings::running() const {
-  return total - std::accumulate(named.begin(), named.end(), fixed + others);
-}
 
 // Follows the resident bytes of each operator's results, forward in time.
 class Timeline::Ledger {
@@ -34,13 +29,16 @@ class Timeline::Ledger {
 
   Holdings holdings_at(const Run& run) {
     advance_to(run);
-    Holdings holdings{.total = run.peak, .others = resident_ - bytes_[0]};
-    holdings.fixed = std::min(bytes_[0] + run.untracked, run.peak - holdings.others);
+    Bytes others = resident_ - bytes_[0];
+    const Bytes fixed = std::min(bytes_[0] + run.untracked, run.peak - others);
+    const Bytes running = run.peak - fixed - others;
+    Holdings holdings = {fixed};
     for (const std::string_view name : names_) {
       const auto found = timeline_.indices_.find(name);
-      holdings.named.push_back(found == timeline_.indices_.end() ? 0 : bytes_[found->second]);
-      holdings.others -= holdings.named.back();
+      holdings.push_back(found == timeline_.indices_.end() ? 0 : bytes_[found->second]);
+      others -= holdings.back();
     }
+    holdings.insert(holdings.end(), {others, running});
     return holdings;
   }
 
@@ -120,14 +118,15 @@ Holdings Timeline::at_peak(std::span<const std::string_view> names) const {
 std::vector<Column> Timeline::columns(std::size_t count,
                                       std::span<const std::string_view> names) const {
   Ledger ledger(*this, names);
-  std::vector<Column> columns(count, {.holdings = {.named = std::vector<Bytes>(names.size())}});
+  std::vector<Column> columns(count, {.holdings = ledger.holdings_at(Run())});
   for (const Run& run : runs_) {
     const double scale = static_cast<double>(count) / duration_;
     const double begin = run.start * scale;
     const double end = (run.start + width_of(run.cost)) * scale;
     for (auto i = static_cast<std::size_t>(begin); i < count && static_cast<double>(i) < end; ++i) {
       const auto left = static_cast<double>(i);
-      if (run.peak > columns[i].holdings.total) columns[i].holdings = ledger.holdings_at(run);
+      if (run.peak > columns[i].peak)
+        columns[i] = {ledger.holdings_at(run), run.peak, columns[i].recomputing};
       if (run.replayed) columns[i].recomputing += std::min(end, left + 1) - std::max(begin, left);
     }
   }

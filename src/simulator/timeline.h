@@ -19,20 +19,15 @@ struct OperatorTotals {
   engine::Nanos replay_time = 0;
 };
 
-// Who holds the memory while an operator runs.
-struct Holdings {
-  engine::Bytes total = 0;
-  engine::Bytes fixed = 0;           // Constants and untracked memory.
-  std::vector<engine::Bytes> named;  // The results of each of the operators that were asked for.
-  engine::Bytes others = 0;          // Those of all other operators.
-
-  // The running operator's results and workspace.
-  engine::Bytes running() const;
-};
+// Who holds the memory while an operator runs. In order: constants and untracked memory, the
+// results of each operator that was asked for, those of all others, and the running operator's
+// results and workspace.
+using Holdings = std::vector<engine::Bytes>;
 
 // A slice of the simulated time, at its fullest moment.
 struct Column {
   Holdings holdings;
+  engine::Bytes peak = 0;
   double recomputing = 0;  // The share of the slice that replays take.
 };
 

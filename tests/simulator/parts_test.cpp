@@ -88,22 +88,17 @@ TEST_CASE("A timeline tells who holds the memory and what is recomputed") {
   const std::vector<std::string_view> names = {"embed", "pool", "absent"};
 
   const Timeline unlimited(workload, Budget(), "lru", 2);
-  const Holdings peak = unlimited.at_peak(names);
-  CHECK(peak.total == 4100);
-  CHECK(peak.fixed == 100);
-  CHECK(peak.named == std::vector<engine::Bytes>{1000, 1000, 0});
-  CHECK(peak.others == 1000);
-  CHECK(peak.running() == 1000);
+  CHECK(unlimited.at_peak(names) == Holdings{100, 1000, 1000, 0, 1000, 1000});
   REQUIRE(unlimited.marks().size() == 1);
   CHECK(unlimited.marks()[0].time == 5000);
-  CHECK(unlimited.columns(10, names)[0].holdings.total == 1100);
+  CHECK(unlimited.columns(10, names)[0].peak == 1100);
 
   const Timeline limited(workload, Budget("3100"), "lru", 2);
   for (const OperatorTotals& op : limited.operators())
     CHECK(op.replays == (op.name == "embed" ? 1 : 0));
   const std::vector<Column> columns = limited.columns(11, names);
   for (std::size_t i = 0; i < columns.size(); ++i) {
-    CHECK(columns[i].holdings.total <= 3100);
+    CHECK(columns[i].peak <= 3100);
     CHECK(columns[i].recomputing == Approx(i == 7 ? 1 : 0).margin(1e-9));
   }
 }
