@@ -16,10 +16,11 @@ constexpr std::int64_t kOnePercent = 1'000'000'000;
 // Reads a plain decimal number below a million, to nine decimals.
 std::optional<std::int64_t> parse_share(std::string_view text) {
   while (text.ends_with(' ')) text.remove_suffix(1);
-  const char* const last = text.data() + text.size();
   double percent = 0;
-  const auto [end, error] = std::from_chars(text.data(), last, percent, std::chars_format::fixed);
-  const bool is_valid = error == std::errc() && end == last && text[0] != '-' && percent < 1e6;
+  const auto [end, error] =
+      std::from_chars(text.data(), text.data() + text.size(), percent, std::chars_format::fixed);
+  const bool is_valid =
+      error == std::errc() && end == text.data() + text.size() && text[0] != '-' && percent < 1e6;
   return is_valid ? std::optional(std::llround(percent * kOnePercent)) : std::nullopt;
 }
 
