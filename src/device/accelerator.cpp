@@ -53,7 +53,7 @@ void register_block_cache(c10::DeviceType type, MakeBlockCache make) {
 }
 
 Accelerator::Accelerator(c10::Device id)
-    : MeteredDevice(id, Frees::kUnseen), allocator_(find_allocator(id)), backend_(id.type()) {
+    : Device(id, Frees::kUnseen), allocator_(find_allocator(id)), backend_(id.type()) {
   DTR_REQUIRE(id.has_index());
   Backend& backend = backend_of(id.type());
   cache_ = backend.make_cache != nullptr ? backend.make_cache(id) : std::make_unique<BlockCache>();
@@ -122,7 +122,7 @@ Bytes Accelerator::capacity() {
 }
 
 void Accelerator::take_figures(Stats& stats) {
-  MeteredDevice::take_figures(stats);
+  Device::take_figures(stats);
   const std::scoped_lock lock(mutex_);
   stats.reserved_peak_bytes = std::exchange(reserved_peak_, reserved_);
   stats.cache_flushes = flushes_ - std::exchange(reported_flushes_, flushes_);

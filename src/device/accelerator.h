@@ -6,7 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "device/block_cache.h"
-#include "device/metered_device.h"
+#include "device/device.h"
 #include "device/storage_map.h"
 #include "device/streams.h"
 
@@ -21,7 +21,7 @@ class Supplier {
   virtual Bytes room_for_workspace(Bytes cached) = 0;
 };
 
-class Accelerator final : public MeteredDevice {
+class Accelerator final : public Device {
  public:
   // Throws a ValueError if the allocator does not count. REQUIRES: the device has an index, and
   // has been initialized.
@@ -89,7 +89,7 @@ class Accelerator final : public MeteredDevice {
   std::atomic<Supplier*> supplier_ = nullptr;
   Bytes capacity_ = 0;
 
-  // As of the last count. Guarded by MeteredDevice::mutex_.
+  // As of the last count. Guarded by Device::mutex_.
   Bytes reserved_ = 0;
   Bytes reserved_peak_ = 0;
   std::int64_t allocators_flushes_ = 0;

@@ -6,7 +6,6 @@
 #include <random>
 
 #include "device/host_memory.h"
-#include "device/metered_device.h"
 #include "device/system_memory.h"
 
 namespace dtr::device {
@@ -18,9 +17,9 @@ class Cpu;
 Cpu& instance();
 
 // Takes the place of PyTorch's CPU allocator, and counts what passes.
-class Cpu final : public MeteredDevice, public c10::Allocator {
+class Cpu final : public Device, public c10::Allocator {
  public:
-  Cpu() : MeteredDevice(c10::kCPU, Frees::kReported), base_(*c10::GetCPUAllocator()) {
+  Cpu() : Device(c10::kCPU, Frees::kReported), base_(*c10::GetCPUAllocator()) {
     TORCH_CHECK(base_.raw_deleter() != nullptr,
                 "torch_dtr cannot count the memory of this program's custom CPU allocator, which "
                 "has no raw_deleter");

@@ -5,7 +5,9 @@
 #include <c10/core/Stream.h>
 #include <dtr/stats.h>
 
+#include <atomic>
 #include <chrono>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -32,10 +34,33 @@ class Gate {
 // When a kernel began that runs in the calling thread. Empty if it is not timed.
 using Timer = std::optional<std::chrono::steady_clock::time_point>;
 
-// Apart from lock_for_allocation, bytes_in_use and start_timer, callers hold the runtime's lock.
+// Every allocation makes a claim first, which makes the limit exact. The count is thread-safe. For
+// all else but lock_for_allocation and start_timer, callers hold the runtime's lock.
 class Device {
  public:
-  explicit Device(c10::Device id) : id_(id) {}
+  // An accelerator's allocator frees without telling us, so there the count is read from it.
+  enum class Frees : std::uint8_t { kReported, kUnseen };
+
+  // Holds room under the limit for an allocation that is about to be tried.
+  class Claim {
+   public:
+    // Asks the gate if `most` bytes do not fit. The allocation takes at least `least`.
+    Claim(Device& device, Bytes least, Bytes most);
+    Claim(const Claim&) = delete;
+    Claim& operator=(const Claim&) = delete;
+    ~Claim();
+
+    // The allocation has succeeded.
+    void commit();
+
+   private:
+    Device& device_;
+    Bytes least_;
+    Bytes bytes_;  // Claimed; 0 once committed.
+    bool asked_gate_ = false;
+  };
+
+  Device(c10::Device id, Frees frees) : id_(id), frees_(frees) {}
   virtual ~Device() = default;
 
   c10::Device id() const { return id_; }
@@ -46,25 +71,29 @@ class Device {
   }
 
   // The gate is asked at `limit`. That may be above `promised`, the limit that the user has set.
-  virtual void set_gate(Gate* gate, Bytes limit, Bytes promised) = 0;
+  void set_gate(Gate* gate, Bytes limit, Bytes promised);
   virtual void set_budget_open(bool /*open*/) {}
   // Whether an allocation has passed the promised limit since the last call.
-  virtual bool take_overshoot() = 0;
+  bool take_overshoot() { return overshot_ && overshot_.exchange(false); }
 
-  virtual Bytes bytes_in_use() = 0;
+  Bytes bytes_in_use();
   // The largest limit that the device could honour now.
   virtual Bytes capacity() = 0;
   // All of its memory, whoever holds it.
   virtual Bytes total_bytes() = 0;
   // Returns the bytes in use. `highs` receives the successive maxima of the bytes allocated, less
   // those freed, since the last reading.
-  virtual Bytes read(std::vector<Bytes>& highs) = 0;
+  Bytes read(std::vector<Bytes>& highs);
   // Leaves bytes that the engine has just freed out of that growth.
-  virtual void discount(Bytes bytes) = 0;
+  void discount(Bytes bytes);
   // The most bytes in use after an allocation since the last call, or 0.
-  virtual Bytes take_high() = 0;
+  Bytes take_high() {
+    const Bytes high = high_.load(std::memory_order_relaxed);
+    high_.store(0, std::memory_order_relaxed);
+    return high;
+  }
   // Sets the peaks and the cache's flushes since the last call.
-  virtual void take_figures(Stats& stats) = 0;
+  virtual void take_figures(Stats& stats);
 
   // Starts to count a storage that the allocator never told us of. May ask the gate.
   virtual void notice(c10::StorageImpl& /*storage*/) {}
@@ -100,10 +129,37 @@ class Device {
   // accelerator's kernels take a Stopwatch instead.
   virtual Timer start_timer(const cost::CallStatistics::Entry& /*known*/) { return {}; }
 
+ protected:
+  // For bytes that exist already. May ask the gate.
+  void add(Bytes bytes) { Claim(*this, bytes, bytes).commit(); }
+  void remove(Bytes bytes);
+  // The allocator's own count, with Frees::kUnseen.
+  virtual Bytes count_elsewhere() { return count_; }
+  // What the limit leaves, beyond all claims.
+  Bytes room() const { return limit_ - count_ - claimed_; }
+  void recount(const std::scoped_lock<std::mutex>& /*of_mutex*/);
+
+  std::mutex mutex_;
+
  private:
   virtual bool allocator_takes_gil() { return false; }
+  void change_count(Bytes bytes);
 
   c10::Device id_;
+  const Frees frees_;
+  // With Frees::kUnseen the true count may be lower. Changed under mutex_.
+  std::atomic<Bytes> count_ = 0;
+  std::atomic<Bytes> claimed_ = 0;
+  std::atomic<bool> changed_ = false;  // Since the last reading.
+  std::atomic<Gate*> gate_ = nullptr;
+  std::atomic<Bytes> limit_ = engine::kNoLimit;
+  std::atomic<Bytes> promised_ = engine::kNoLimit;
+  std::atomic<bool> overshot_ = false;
+  std::atomic<Bytes> high_ = 0;
+  Bytes peak_ = 0;
+  Bytes growth_ = 0;
+  std::vector<Bytes> highs_;
 };
+using MeteredDevice = Device;
 
 }  // namespace dtr::device

@@ -2,16 +2,14 @@
 
 #include <bit>
 
-#include "device/metered_device.h"
-
 namespace dtr::device {
 namespace {
 
 // Counts the bytes that tensors without data would take. A storage counts from when an operator
 // reads or returns it, which leaves out the temporaries of shape functions: real kernels have none.
-class Meta final : public MeteredDevice {
+class Meta final : public Device {
  public:
-  Meta() : MeteredDevice(c10::kMeta, Frees::kReported) {}
+  Meta() : Device(c10::kMeta, Frees::kReported) {}
 
   Bytes capacity() override { return engine::kNoLimit; }
   Bytes total_bytes() override { return engine::kNoLimit; }

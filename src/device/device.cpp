@@ -1,4 +1,4 @@
-#include "device/metered_device.h"
+#include "device/device.h"
 
 namespace dtr::device {
 namespace {
@@ -8,7 +8,7 @@ constexpr std::size_t kMaxHighs = 256;
 
 }  // namespace
 
-MeteredDevice::Claim::Claim(MeteredDevice& device, Bytes least, Bytes most)
+Device::Claim::Claim(Device& device, Bytes least, Bytes most)
     : device_(device), least_(least), bytes_(most) {
   // A loop, because another thread may take the room that the gate made.
   while (device.claimed_.fetch_add(most) + device.count_ > device.limit_ - most) {
@@ -21,7 +21,7 @@ MeteredDevice::Claim::Claim(MeteredDevice& device, Bytes least, Bytes most)
   }
 }
 
-MeteredDevice::Claim::~Claim() {
+Device::Claim::~Claim() {
   if (bytes_ == 0) return;
   device_.claimed_ -= bytes_;
   if (!asked_gate_) return;
@@ -29,7 +29,7 @@ MeteredDevice::Claim::~Claim() {
     device_.gate_.load()->withdraw(*lock, least_);
 }
 
-void MeteredDevice::Claim::commit() {
+void Device::Claim::commit() {
   const std::scoped_lock lock(device_.mutex_);
   if (device_.frees_ == Frees::kReported) device_.change_count(bytes_);
   device_.recount(lock);
@@ -41,13 +41,13 @@ void MeteredDevice::Claim::commit() {
   device_.claimed_ -= std::exchange(bytes_, 0);
 }
 
-void MeteredDevice::set_gate(Gate* gate, Bytes limit, Bytes promised) {
+void Device::set_gate(Gate* gate, Bytes limit, Bytes promised) {
   gate_ = gate;
   limit_ = limit;
   if (promised_.exchange(promised) != promised) overshot_ = false;
 }
 
-Bytes MeteredDevice::bytes_in_use() {
+Bytes Device::bytes_in_use() {
   if (frees_ == Frees::kUnseen) {
     const std::scoped_lock lock(mutex_);
     recount(lock);
@@ -55,16 +55,16 @@ Bytes MeteredDevice::bytes_in_use() {
   return count_ + claimed_;
 }
 
-void MeteredDevice::remove(Bytes bytes) {
+void Device::remove(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
   change_count(-bytes);
 }
 
-void MeteredDevice::recount(const std::scoped_lock<std::mutex>& /*of_mutex*/) {
+void Device::recount(const std::scoped_lock<std::mutex>& /*of_mutex*/) {
   if (frees_ == Frees::kUnseen) change_count(count_elsewhere() - count_);
 }
 
-void MeteredDevice::change_count(Bytes bytes) {
+void Device::change_count(Bytes bytes) {
   const Bytes count = count_.load(std::memory_order_relaxed) + bytes;
   count_.store(count, std::memory_order_relaxed);
   peak_ = std::max(peak_, count);
@@ -75,7 +75,7 @@ void MeteredDevice::change_count(Bytes bytes) {
   changed_.store(true, std::memory_order_relaxed);
 }
 
-Bytes MeteredDevice::read(std::vector<Bytes>& highs) {
+Bytes Device::read(std::vector<Bytes>& highs) {
   highs.clear();
   if (frees_ == Frees::kReported && !changed_.load(std::memory_order_relaxed)) return count_;
   const std::scoped_lock lock(mutex_);
@@ -86,13 +86,13 @@ Bytes MeteredDevice::read(std::vector<Bytes>& highs) {
   return count_;
 }
 
-void MeteredDevice::discount(Bytes bytes) {
+void Device::discount(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
   growth_ += bytes;
   changed_.store(true, std::memory_order_relaxed);
 }
 
-void MeteredDevice::take_figures(Stats& stats) {
+void Device::take_figures(Stats& stats) {
   const std::scoped_lock lock(mutex_);
   recount(lock);
   stats.peak_bytes = std::exchange(peak_, count_);
