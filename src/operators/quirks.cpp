@@ -3,14 +3,12 @@
 #include <initializer_list>
 #include <unordered_map>
 
-#include "operators/library_operators.h"
-
 namespace dtr::operators {
 namespace {
 
 using Table = std::unordered_map<std::string_view, Quirks>;
 
-Table make_table() {
+Table make_aten_table() {
   Table table;
   const auto add = [&](Quirks quirks, std::initializer_list<std::string_view> names) {
     for (const std::string_view name : names) table[name] |= quirks;
@@ -61,7 +59,6 @@ Table make_table() {
   add(kWritesOnlyScaledGradients, {"_fused_adam", "_fused_adamw", "_fused_adagrad"});
   add(kMakesBlank, {"empty", "empty_strided"});
   add(kSorts, {"sort"});
-  add(kReplacesStorage, {"set"});
   add(kBuiltPerThread, {"_scaled_dot_product_cudnn_attention"});
   add(kMatrixProductWork, {"mm", "addmm", "bmm", "baddbmm"});
   add(kConvolutionWork, {"convolution", "convolution_backward"});
@@ -72,6 +69,59 @@ Table make_table() {
   add(kRacesOnlyAmongValues, {"scatter", "index_put", "_index_put_impl"});
   add(kRacesOnlyOnRepeatedIndices, {"index_copy", "index_put", "_index_put_impl", "scatter"});
   return table;
+}
+
+// The custom operators of well-known libraries that are replayed without allow_replay.
+//
+// A name stands for all of its overloads in all checked releases, which _adapters/releases.py
+// lists. Backward operators are left out: they are recorded only under create_graph, and most use
+// atomics.
+Table make_library_table() {
+  Table table;
+  const auto add_pure = [&](std::initializer_list<std::string_view> names) {
+    for (const std::string_view name : names) table[name] |= kKnownPure;
+  };
+
+  // bitsandbytes 0.46 to 0.51. Left out for writes that their CPU kernels do not declare:
+  // int8_vectorwise_quant zeroes the outliers of its input and then restores them, and
+  // quantize_blockwise overwrites code[0]. On a CPU, gemv_4bit may run a downloaded kernel.
+  add_pure({"bitsandbytes::gemm_4bit", "bitsandbytes::dequantize_4bit",
+            "bitsandbytes::dequantize_blockwise", "bitsandbytes::int8_linear_matmul",
+            "bitsandbytes::int8_mm_dequant", "bitsandbytes::int8_scaled_mm",
+            "bitsandbytes::int8_mixed_scaled_mm", "bitsandbytes::int8_double_quant",
+            "bitsandbytes::int8_vectorwise_dequant"});
+
+  // torchao 0.18. Triton tunes a kernel once for each key and keeps its choice. Left out because
+  // they store scales without a mask, so that partial tiles race: triton_to_mxfp8_dim1, and in 0.14
+  // to 0.16 triton_fp8_blockwise_act_quant_lhs and _rhs. quantize_affine and its kin decompose.
+  add_pure({"torchao::scaled_int8_mm", "torchao::quantize_affine_float8_non_decomposed",
+            "torchao::dequantize_affine_float8_non_decomposed", "torchao::triton_to_mxfp8_dim0",
+            "torchao::triton_mxfp8_dequant_dim0", "torchao::triton_mx_block_rearrange",
+            "torchao::triton_fp8_gemm_1x128_128x128",
+            "torchao::triton_fp8_blockwise_weight_quant_transposed_rhs"});
+
+  // torchvision 0.29. Left out: nms and box_iou_rotated, whose results are small.
+  add_pure({"torchvision::roi_align", "torchvision::roi_pool", "torchvision::ps_roi_align",
+            "torchvision::ps_roi_pool", "torchvision::deform_conv2d"});
+
+  // flash-attn 2.7, 2.8 and 3; dropout draws from the default generator. Version 4 has no
+  // operators.
+  add_pure({"flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward",
+            "flash_attn::layer_norm_fwd_impl"});
+  table["flash_attn_3::fwd"] = kKnownPure | kWritesAttentionBuffers;
+  table["flash_attn_3::_flash_attn_forward"] = kKnownPure | kWritesAttentionBuffers;
+
+  // xFormers 0.0.29 to 0.0.36; the last takes its attention from MSLK. These wrappers never give
+  // flash-attn 3 the arguments that it writes. Left out, in xformers_python: tiled_matmul_fwd,
+  // whose split-k adds with atomics, and the sequence-parallel operators, which communicate.
+  add_pure({"xformers_flash::flash_fwd", "xformers_flash3::flash_fwd", "mslk_flash::flash_fwd",
+            "mslk_flash3::flash_fwd", "xformers::dual_gemm_silu_identity_mul"});
+  return table;
+}
+
+Quirks look_up(const Table& table, std::string_view name) {
+  const auto found = table.find(name);
+  return found == table.end() ? 0 : found->second;
 }
 
 // Their operators run on other threads and streams, and declare none of their writes.
@@ -94,15 +144,15 @@ Quirks quirks_of_communication(std::string_view name) {
 }  // namespace
 
 Quirks quirks_of(std::string_view name) {
-  static const Table& table = *new Table(make_table());
+  static const Table& of_aten = *new Table(make_aten_table());
+  static const Table& of_libraries = *new Table(make_library_table());
   const std::string_view space = name.substr(0, name.find("::"));
   if (communicates(space) || space == "inductor")
     return kTakesArguments | quirks_of_communication(name);
-  if (space != "aten") return quirks_of_library_operator(name);
+  if (space != "aten") return look_up(of_libraries, name);
   name.remove_prefix(space.size() + 2);
   if (name.ends_with('_')) name.remove_suffix(1);
-  const auto found = table.find(name);
-  Quirks quirks = found == table.end() ? 0 : found->second;
+  Quirks quirks = look_up(of_aten, name);
   // Many backward kernels add with atomics. They are recorded only under create_graph.
   if (name.find("_backward") != std::string_view::npos) quirks |= kBackward | kRacyOnAccelerator;
   if (name.find("transpose") != std::string_view::npos) quirks |= kTransposed;

@@ -39,7 +39,6 @@ Rules make_rules() {
            "abs",
            "sgn",
            "sign",
-
            "bitwise_and.Tensor",
            "bitwise_or.Tensor",
            "bitwise_not",

@@ -1,4 +1,4 @@
-"""The releases whose kernels were read for src/operators/library_operators.cpp and quirks.cpp.
+"""The releases whose kernels were read for src/operators/quirks.cpp.
 
 In another release an operator of the same name may race, or write an input without saying so.
 """

@@ -39,7 +39,7 @@ inline void prepare_unwatched_writes(const Call& call, Writes& writes, TrackedSt
       before_version_moves(writes, *argument.tensor()._base().unsafeGetTensorImpl());
     }
   }
-  if (call.info.has(Quirk::kReplacesStorage) && call.info.is_mutable)
+  if (call.info.has(Quirk::kSetsStorage) && call.info.is_mutable)
     before_version_moves(writes, call.tensors.front().impl());
 }
 
