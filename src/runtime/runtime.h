@@ -159,14 +159,13 @@ class Runtime final : private TrackedStorages::Listener {
   RowPlanner rows_{engine_, scopes_, held_, process_.roles, limiter_};
   Classifier classifier_{device_, scopes_, held_, gradients_, rows_};
   CallCosts call_costs_{scopes_, steps_, statistics_, slowdown_};
-  Preparer preparer_{classifier_, gradients_, storages_, guard_, process_.writes, offloader_};
-  FirstRuns first_runs_{device_, scopes_, replayer_};
   Finisher finisher_{ledger_,      device_,      limiter_,
                      gradients_,   call_costs_,  offloaded_results_,
                      model_state_, attribution_, card_ ? &card_->blocks : nullptr};
   Recording::Parts recording_parts_{engine_, ledger_,   device_,  scopes_, process_.roles,
                                     held_,   storages_, limiter_, checks_, gradients_};
-  CallRunner calls_{recording_parts_, process_.kernels, rows_, preparer_, first_runs_, finisher_};
+  CallRunner calls_{recording_parts_, process_.kernels, rows_,     classifier_, guard_,
+                    process_.writes,  offloader_,       replayer_, finisher_};
 
   std::atomic<bool> active_ = false;
   int open_calls_ = 0;

@@ -51,13 +51,11 @@ struct CallRig : Rig {
   RowPlanner rows{engine, scopes, held, roles, limiter};
   Classifier classifier{device, scopes, held, gradients, rows};
   CallCosts costs{scopes, steps, statistics, slowdown};
-  Preparer preparer{classifier, gradients, storages, guard, writes, offloader};
-  FirstRuns first_runs{device, scopes, replayer};
   Finisher finisher{ledger,    device,      limiter,     gradients, costs,
                     offloaded, model_state, attribution, nullptr};
   Recording::Parts parts{engine, ledger,   device,  scopes, roles,
                          held,   storages, limiter, checks, gradients};
-  CallRunner runner{parts, kernels, rows, preparer, first_runs, finisher};
+  CallRunner runner{parts, kernels, rows, classifier, guard, writes, offloader, replayer, finisher};
 };
 
 }  // namespace

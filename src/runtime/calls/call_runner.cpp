@@ -1,7 +1,9 @@
 #include "runtime/calls/call_runner.h"
 
 #include "runtime/calls/accelerated.h"
+#include "runtime/calls/first_runs.h"
 #include "runtime/inputs/coverage.h"
+#include "runtime/inputs/unwatched_writes.h"
 #include "runtime/offloading/mapped_files.h"
 #include "runtime/scope/own_backward.h"
 
@@ -19,7 +21,7 @@ engine::Nanos CallRunner::run(OpenCall& open) {
 std::optional<engine::Nanos> CallRunner::try_to_run(OpenCall& open) {
   Call& call = open.call;
   // 1. Decide whether to record the call, and make safe what it will overwrite.
-  preparer_.prepare(open);
+  prepare(open);
 
   // 2. Begin its recipe, and recompute and lock its inputs.
   const locking::Interference interference;
@@ -47,7 +49,10 @@ std::optional<engine::Nanos> CallRunner::try_to_run(OpenCall& open) {
   // 3. Run PyTorch's kernel, without the lock. An allocation that would pass the limit comes back
   // to Limiter::admit, by way of the device's allocator, and that evicts.
   Recording* const recording_or_null = recording ? &*recording : nullptr;
-  FirstRun run = first_runs_.run(open, inputs, recording_or_null);
+  FirstRun run =
+      inputs.choose_way() == engine::Way::kWhole
+          ? run_whole(call, open.at, recording_or_null, parts_.device, parts_.scopes.settings())
+          : run_by_rows(open, inputs, recording_or_null, replayer_);
 
   // 4. Turn the results into checkpoint tensors, if the verdict still allows it.
   const engine::Nanos cost = finisher_.finish(open, inputs, recording_or_null, run);
@@ -93,6 +98,62 @@ Bytes CallRunner::find_min_bytes(const OpenCall& open) const {
                                source.storage_bytes() < 2 * usual &&
                                parts_.roles.is_weight(source.tensor());
   return is_small_weight ? SmallResults::kLoweredMinBytes : usual;
+}
+
+// Gives the call its verdict, and makes it safe for its kernel to use and write its arguments. It
+// may recompute, and so free the lock.
+void CallRunner::prepare(OpenCall& open) {
+  if (open.at.reads_checkpoints) keep_unmanageable_inputs(open.call, open.at);
+  if (parts_.gradients.is_any_waiting() && parts_.gradients.reads_waiting(open.call))
+    parts_.gradients.keep_waiting();
+  prepare_unwatched_writes(open.call, writes_, parts_.storages);
+  // Preparing a write can turn further arguments plain, which can change the verdict.
+  do {
+    // What dropped history held must be gone before room is made, or a simulation evicts otherwise.
+    locking::catch_up();
+    if (open.is_recorded()) open.verdict = classifier_.classify(open.call, open.at, open.rows);
+    if (parts_.gradients.is_any_waiting() &&
+        !(open.is_recorded() && open.at.follows_from_gradients))
+      parts_.gradients.keep_waiting();
+  } while (open.call.info.may_write && prepare_writes(open));
+}
+
+// Eviction relies on one engine seeing every use of a storage, in the order of one stream.
+void CallRunner::keep_unmanageable_inputs(const Call& call, const Circumstances& at) {
+  const bool outlasts_call = keeps_using_arguments(call, at);
+  for (const Argument& argument : call.tensors) {
+    CheckpointStorage* storage = argument.tracked();
+    if (storage == nullptr || argument.shape_only) continue;
+    if (&storage->owner != &parts_.storages || outlasts_call) {
+      parts_.storages.owner_of(*storage).keep(*storage);
+    } else if (argument.is_offloadable()) {
+      offloader_.pass_to_stream(*storage->value, at.stream);
+    } else if (checkpoint_tensor::Slot::of(*storage->value).stream != at.stream) {
+      parts_.storages.keep(*storage);
+    }
+  }
+}
+
+// A recorded write to a checkpoint storage makes a new version of it. For any other write, the old
+// contents must be made safe. Returns whether there was such a write left.
+bool CallRunner::prepare_writes(OpenCall& open) {
+  const OperatorInfo& info = open.call.info;
+  c10::SmallVector<c10::StorageImpl*, 4> storages;
+  c10::SmallVector<c10::StorageImpl*, 4> constants;  // These stay offloadable if they can.
+  const bool spares_constants = !open.is_recorded() && !info.has(Quirk::kTakesArguments);
+  for (Argument& argument : open.call.tensors) {
+    if (!argument.written || argument.write_prepared || argument.storage() == nullptr) continue;
+    if (open.is_recorded() && argument.is_recomputable()) continue;
+    argument.write_prepared = true;
+    argument.was_ours = CheckpointStorage::guarded(argument.storage()) != nullptr;
+    (spares_constants && argument.is_offloadable() ? constants : storages)
+        .push_back(argument.storage());
+  }
+  if (!constants.empty()) writes_.before_write(guard_.free_from_history(constants));
+  if (storages.empty()) return !constants.empty();
+  if (!info.has(Quirk::kOnlyReadsShards)) writes_.note_written(storages);
+  writes_.before_write(storages);
+  return true;
 }
 
 }  // namespace dtr::runtime

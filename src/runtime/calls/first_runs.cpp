@@ -65,20 +65,13 @@ TileChain::Input plain_input(const Argument& argument, c10::Device device) {
 
 }  // namespace
 
-FirstRun FirstRuns::run(OpenCall& open, LockedInputs& inputs, Recording* recording) {
-  if (inputs.choose_way() == engine::Way::kWhole) return run_whole(open.call, open.at, recording);
-  FirstRun run = run_by_rows(open, inputs, recording);
-  inputs.end_tiles();
-  return run;
-}
-
-FirstRun FirstRuns::run_whole(Call& call, const Circumstances& at, Recording* recording) {
+FirstRun run_whole(Call& call, const Circumstances& at, Recording* recording,
+                   device::Device& device, const Settings& settings) {
   using checkpoint_tensor::KernelScope;
   using replay::RunningConvolution;
   const OperatorInfo& info = call.info;
   std::optional<RunningConvolution> convolution;
-  if (const std::uint64_t key = describe_convolution(call, at, scopes_.settings()).engine_key;
-      key != 0) {
+  if (const std::uint64_t key = describe_convolution(call, at, settings).engine_key; key != 0) {
     convolution.emplace(key, RunningConvolution::Run::kFirst);
   }
 
@@ -93,7 +86,7 @@ FirstRun FirstRuns::run_whole(Call& call, const Circumstances& at, Recording* re
   FirstRun run;
   std::optional<device::Stopwatch> stopwatch;
   if (at.takes_stopwatch && at.stream) stopwatch.emplace(*at.stream);
-  const device::Timer start = device_.start_timer(at.known);
+  const device::Timer start = device.start_timer(at.known);
   // A custom operator may have meant to catch a refusal.
   const auto tolerated =
       info.is_builtin ? KernelScope::Shortage::kOfDevice : KernelScope::Shortage::kRefusal;
@@ -111,7 +104,8 @@ FirstRun FirstRuns::run_whole(Call& call, const Circumstances& at, Recording* re
   return run;
 }
 
-FirstRun FirstRuns::run_by_rows(OpenCall& open, const LockedInputs& inputs, Recording* recording) {
+FirstRun run_by_rows(OpenCall& open, LockedInputs& inputs, Recording* recording,
+                     Replayer& replayer) {
   Call& call = open.call;
   const c10::Device device = open.at.device;
   const std::unique_ptr<OperatorRecipe> recipe = describe_as_recipe(call, open.at);
@@ -138,16 +132,19 @@ FirstRun FirstRuns::run_by_rows(OpenCall& open, const LockedInputs& inputs, Reco
       }
       return list;
     };
-    auto made = replayer_.run_first_by_tiles(*recipe, by_rows.run, open.running, list_inputs,
-                                             call.info.is_mutable ? 0 : by_rows.rows.result_bytes);
+    auto made = replayer.run_first_by_tiles(*recipe, by_rows.run, open.running, list_inputs,
+                                            call.info.is_mutable ? 0 : by_rows.rows.result_bytes);
     results = std::move(made.results);
     if (device.is_cpu()) run.time = made.time;
   }
   if (!call.info.is_mutable) keep_strides(call, results.front());
-  const locking::Unlocked unlocked;  // The stack's tensors may have Python objects.
-  if (call.info.is_mutable) results = {call.tensors.front().tensor()};
-  run.results = call.kernel(&results);
-  results.clear();
+  {
+    const locking::Unlocked unlocked;  // The stack's tensors may have Python objects.
+    if (call.info.is_mutable) results = {call.tensors.front().tensor()};
+    run.results = call.kernel(&results);
+    results.clear();
+  }
+  inputs.end_tiles();
   return run;
 }
 
