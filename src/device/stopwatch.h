@@ -4,10 +4,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
-#include <deque>
 #include <vector>
-
-#include "cost/calibration.h"
 
 namespace dtr::device {
 
@@ -35,24 +32,6 @@ class Stopwatch {
   Laps laps_;
   int pauses_ = 0;
   Stopwatch* outer_;
-};
-
-// Timings that the device has yet to reach.
-class PendingTimings {
- public:
-  void add(Laps laps, const cost::Calibration::Sample& sample) {
-    pending_.push_back({std::move(laps), sample});
-  }
-  // Reports those that have ended. REQUIRES: no graph is being captured.
-  void collect(cost::Calibration& calibration);
-
- private:
-  struct Timing {
-    Laps laps;
-    cost::Calibration::Sample sample;
-  };
-
-  std::deque<Timing> pending_;
 };
 
 }  // namespace dtr::device

@@ -115,6 +115,7 @@ class Runtime final : private TrackedStorages::Listener {
   StepTracker steps_;
   SlowdownMeter slowdown_;
   cost::CallStatistics statistics_;
+  CallCosts call_costs_{scopes_, steps_, statistics_, slowdown_, device_.id()};
 
   Ledger ledger_{engine_, device_};
   checkpoint_tensor::HeldInputs held_{engine_, device_, process_.exposures};
@@ -151,14 +152,12 @@ class Runtime final : private TrackedStorages::Listener {
                           storages_, limiter_, offloadables_};
 
   Buffers buffers_{engine_, ledger_, device_, limiter_, slowdown_, tenants_};
-  ReplayCosts replay_costs_{scopes_, statistics_, slowdown_, device_.id()};
   Replayer replayer_{device_,  held_,   process_.kernels, storages_,
-                     limiter_, checks_, offloader_,       replay_costs_};
+                     limiter_, checks_, offloader_,       call_costs_};
 
   Gradients gradients_{engine_, scopes_, steps_, storages_};
   RowPlanner rows_{engine_, scopes_, held_, process_.roles, limiter_};
   Classifier classifier_{device_, scopes_, held_, gradients_, rows_};
-  CallCosts call_costs_{scopes_, steps_, statistics_, slowdown_};
   Finisher finisher_{ledger_,      device_,      limiter_,
                      gradients_,   call_costs_,  offloaded_results_,
                      model_state_, attribution_, card_ ? &card_->blocks : nullptr};

@@ -50,7 +50,6 @@ struct CallRig : Rig {
   Gradients gradients{engine, scopes, steps, storages};
   RowPlanner rows{engine, scopes, held, roles, limiter};
   Classifier classifier{device, scopes, held, gradients, rows};
-  CallCosts costs{scopes, steps, statistics, slowdown};
   Finisher finisher{ledger,    device,      limiter,     gradients, costs,
                     offloaded, model_state, attribution, nullptr};
   Recording::Parts parts{engine, ledger,   device,  scopes, roles,

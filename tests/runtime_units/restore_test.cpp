@@ -91,10 +91,10 @@ TEST_CASE_METHOD(Rig,
   const at::Tensor x = filled(1);
   const at::Tensor y = doubled(x);
   engine::Operator& op = *value_of(y)->producer;
-  replay_costs.add(op, 50 * op.cost, /*is_tiled=*/false);
+  costs.learn_from_replay(op, 50 * op.cost, /*is_tiled=*/false);
   CHECK(slowdown.lost() == op.cost);
   op.has_run = false;
-  replay_costs.add(op, 7 * op.cost, /*is_tiled=*/true);
+  costs.learn_from_replay(op, 7 * op.cost, /*is_tiled=*/true);
   const Scope::Replays& counted = scope->replays[""];
   CHECK((counted.count == 2 && counted.tiled == 1 && counted.time == 50 * op.cost));
   CHECK(slowdown.lost() == op.cost);

@@ -203,8 +203,8 @@ struct Rig : TrackedStorages::Listener {
   Offloadables offloadables{engine,  ledger,   device,  exposures, kernels, roles,
                             allowed, storages, limiter, offloader, loans};
   Buffers buffers{engine, ledger, device, limiter, slowdown, tenants};
-  ReplayCosts replay_costs{scopes, statistics, slowdown, device.id()};
-  Replayer replayer{device, held, kernels, storages, limiter, checks, offloader, replay_costs};
+  CallCosts costs{scopes, steps, statistics, slowdown, device.id()};
+  Replayer replayer{device, held, kernels, storages, limiter, checks, offloader, costs};
 };
 
 }  // namespace dtr::runtime::testing

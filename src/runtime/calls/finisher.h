@@ -1,11 +1,11 @@
 #pragma once
 
-#include "runtime/calls/call_costs.h"
 #include "runtime/calls/recording.h"
 #include "runtime/card/block_finder.h"
 #include "runtime/diagnosis/attribution.h"
 #include "runtime/offloading/model_state.h"
 #include "runtime/offloading/offloaded_results.h"
+#include "runtime/scope/call_costs.h"
 
 namespace dtr::runtime {
 

@@ -2,9 +2,9 @@
 // gets what a replay needs to draw the same random numbers.
 #pragma once
 
-#include "runtime/calls/call_costs.h"
 #include "runtime/calls/recording.h"
 #include "runtime/restore/replayer.h"
+#include "runtime/scope/call_costs.h"
 
 namespace dtr::runtime {
 

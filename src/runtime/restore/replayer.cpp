@@ -64,7 +64,7 @@ bool Replayer::replay(const engine::Operator& op, std::span<const engine::Replay
   if (tiles != nullptr) {
     for (const auto& rider : riding(*tiles)) fill(rider.value);
   }
-  costs_.add(op, made.time, /*is_tiled=*/tiles != nullptr);
+  costs_.learn_from_replay(op, made.time, /*is_tiled=*/tiles != nullptr);
   return true;
 }
 
@@ -167,7 +167,7 @@ Replayer::Timed<std::vector<at::Tensor>> Replayer::run_first_by_tiles(const Oper
   auto made =
       run_chain(call, list_inputs(inputs), run, inputs, fresh_bytes, TileChain::Writes::kInPlace);
   if (!running.is_spoiled()) check_streamed_inputs(run);
-  costs_.add_tiled_call(call.module);
+  costs_.count_tiled_call(call.module);
   return {std::move(made.results[0]), made.time};
 }
 
@@ -201,10 +201,10 @@ Replayer::Timed<std::vector<RowCall::Tensors>> Replayer::run_chain(
   }
   std::size_t call = 0;
   for (const engine::TiledRun::Streamed& streamed : run.streamed)
-    costs_.add(*streamed.producer, chain.time_of(call++), /*is_tiled=*/true);
+    costs_.learn_from_replay(*streamed.producer, chain.time_of(call++), /*is_tiled=*/true);
   const engine::Nanos time = chain.time_of(call++);
   for (const auto& rider : riding(run))
-    costs_.add(*rider.producer, chain.time_of(call++), /*is_tiled=*/true);
+    costs_.learn_from_replay(*rider.producer, chain.time_of(call++), /*is_tiled=*/true);
   return {std::move(results), time};
 }
 

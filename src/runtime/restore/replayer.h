@@ -3,7 +3,7 @@
 #include "runtime/inputs/input_checks.h"
 #include "runtime/limit/limiter.h"
 #include "runtime/restore/flight_inputs.h"
-#include "runtime/restore/replay_costs.h"
+#include "runtime/scope/call_costs.h"
 
 namespace dtr::runtime {
 
@@ -12,7 +12,7 @@ class Replayer final : public engine::Kernels {
  public:
   Replayer(device::Device& device, checkpoint_tensor::HeldInputs& held, RunningKernels& kernels,
            TrackedStorages& storages, Limiter& limiter, InputChecks& checks, Offloader& offloader,
-           ReplayCosts& costs)
+           CallCosts& costs)
       : device_(device), held_(held), kernels_(kernels), storages_(storages), limiter_(limiter),
         checks_(checks), offloader_(offloader), costs_(costs) {}
 
@@ -59,7 +59,7 @@ class Replayer final : public engine::Kernels {
   Limiter& limiter_;
   InputChecks& checks_;
   Offloader& offloader_;
-  ReplayCosts& costs_;
+  CallCosts& costs_;
 };
 
 }  // namespace dtr::runtime

@@ -1,4 +1,8 @@
-#include "runtime/calls/call_costs.h"
+#include "runtime/scope/call_costs.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include "replay/recipe.h"
 
 namespace dtr::runtime {
 namespace {
@@ -75,14 +79,28 @@ cost::Estimate CallCosts::estimate(const Call& call, const Circumstances& at,
       estimate_work(call.info, call.tensors, at.causal, run.results));
 }
 
+// Learns from the timings that have ended. REQUIRES: no graph is being captured.
+void CallCosts::collect_timings() {
+  for (; !pending_.empty(); pending_.pop_front()) {
+    const auto& [laps, sample] = pending_.front();
+    // See device::mark_time.
+    const c10::DeviceGuard guard({laps.back().device_type(), laps.back().device_index()});
+    if (!laps.back().query()) return;
+    double millis = 0;
+    for (std::size_t i = 0; i < laps.size(); i += 2) millis += laps[i].elapsedTime(laps[i + 1]);
+    constexpr double kNanosPerMilli = 1e6;
+    calibration_.add_timing(sample, static_cast<engine::Nanos>(millis * kNanosPerMilli));
+  }
+}
+
 // See Note [Costs on an accelerator].
 engine::Nanos CallCosts::calibrated_cost(const Call& call, const Circumstances& at, FirstRun& run) {
   const cost::Calibration::Sample sample{at.family, estimate(call, at, run)};
   if (!run.laps.empty()) {
     calibration_.expect_timing(at.family);
-    pending_.add(std::move(run.laps), sample);
+    pending_.emplace_back(std::move(run.laps), sample);
   }
-  if (!at.capturing && !calibration_.is_timed(at.family)) pending_.collect(calibration_);
+  if (!at.capturing && !calibration_.is_timed(at.family)) collect_timings();
   const engine::Nanos cost = calibration_.cost_of(sample);
   if (calibration_.is_timed(at.family)) statistics_.settle_cost(at.signature, cost);
   return cost;
@@ -111,6 +129,35 @@ engine::Nanos CallCosts::learn(const Call& call, const Circumstances& at, FirstR
       phase == Phase::kNoGraph || phase == Phase::kForward || at.position.extends_graph;
   slowdown_.add_first_run(cost, is_forward);
   return cost;
+}
+
+void CallCosts::learn_from_replay(const engine::Operator& op, engine::Nanos host_time,
+                                  bool is_tiled) {
+  const replay::Recipe& recipe = replay::Recipe::of(op);
+  // An accelerator has only been given the work, so there the learned cost stands in for the time.
+  engine::Nanos time = op.cost;
+  if (!op.has_run) {  // It was born evicted, and this was its first run.
+    if (device_.is_cpu()) statistics_.add_timing(recipe.signature, host_time);
+    time = 0;
+  } else if (device_.is_cpu()) {
+    time = host_time;
+    if (!is_tiled) statistics_.add_replay_timing(recipe.signature, time);
+  } else if (const auto known = statistics_.find(recipe.signature); known.timings > 0) {
+    time = std::min(time, known.cost);
+  }
+  scopes_.unreported().recompute_seconds += engine::to_seconds(time);
+  scopes_.for_each_counting([&](Scope& scope) {
+    Scope::Replays& replays = scope.replays[recipe.module];
+    ++replays.count;
+    replays.time += time;
+    replays.tiled += is_tiled ? 1 : 0;
+  });
+  // The lesser, because the process may have been paused during the first run or during this one.
+  slowdown_.add_replay(op.id, std::min(time, op.cost));
+}
+
+void CallCosts::count_tiled_call(std::string_view module) {
+  scopes_.for_each_counting([&](Scope& scope) { ++scope.replays[module].tiled; });
 }
 
 }  // namespace dtr::runtime
