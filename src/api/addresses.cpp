@@ -25,13 +25,13 @@ void note_address_taken(const c10::Storage& storage) {
 }
 
 bool is_address_taken(const at::Tensor& tensor) {
-  const c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
+  const c10::StorageImpl* storage = peek_storage(tensor);
   const locking::Lock lock;
   return storage != nullptr && runtime::Process::get(lock).exposures.is_addressed(*storage);
 }
 
 void before_export(const at::Tensor& tensor, bool waits) {
-  c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
+  c10::StorageImpl* storage = peek_storage(tensor);
   if (storage == nullptr || checkpoint_tensor::KernelScope::active()) return;
   const bool was_ours = CheckpointStorage::tracked(storage) != nullptr;
   static_cast<void>(tensor.has_storage());  // See Note [Access from outside the dispatcher].
@@ -54,7 +54,7 @@ void before_export(const at::Tensor& tensor, bool waits) {
 }
 
 void note_exposed(const at::Tensor& tensor) {
-  c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
+  c10::StorageImpl* storage = peek_storage(tensor);
   const locking::Lock lock;
   if (storage != nullptr) runtime::Process::get(lock).exposures.note_exposed(*storage);
 }

@@ -41,7 +41,7 @@ class BodyLaunch final : public overloads::ForeignLaunch {
 };
 
 c10::StorageImpl& dense_storage_of(const at::Tensor& tensor) {
-  c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
+  c10::StorageImpl* storage = peek_storage(tensor);
   TORCH_CHECK(storage != nullptr, "torch_dtr: a kernel's argument has no storage");
   return *storage;
 }

@@ -23,7 +23,7 @@ std::uint64_t (*task_hook)() = [] { return std::uint64_t{0}; };
 std::vector<c10::StorageImpl*> storages_of(const std::vector<at::Tensor>& tensors) {
   std::vector<c10::StorageImpl*> storages;
   for (const at::Tensor& tensor : tensors) {
-    if (auto* storage = checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl())) {
+    if (auto* storage = checkpoint_tensor::peek_storage(tensor)) {
       storages.push_back(storage);
     }
   }

@@ -15,8 +15,7 @@ namespace dtr {
 namespace {
 
 runtime::CheckpointStorage* offloadable_storage_of(const at::Tensor& tensor) {
-  auto* storage = runtime::CheckpointStorage::tracked(
-      checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
+  auto* storage = runtime::CheckpointStorage::tracked(checkpoint_tensor::peek_storage(tensor));
   return storage != nullptr && storage->value.load()->is_offloadable() ? storage : nullptr;
 }
 
@@ -25,7 +24,7 @@ runtime::CheckpointStorage* offloadable_storage_of(const at::Tensor& tensor) {
 void offload(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     const locking::Lock lock;
-    if (auto* storage = checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()))
+    if (auto* storage = checkpoint_tensor::peek_storage(tensor))
       runtime::Process::get(lock).exposures.forget_addressed(*storage);
   }
   internal::keep_offloading(tensors);

@@ -17,7 +17,7 @@ using runtime::Runtime;
 using runtime::Scope;
 
 CheckpointStorage* storage_of(const at::Tensor& tensor) {
-  return CheckpointStorage::from(checkpoint_tensor::peek_storage(*tensor.unsafeGetTensorImpl()));
+  return CheckpointStorage::from(checkpoint_tensor::peek_storage(tensor));
 }
 
 }  // namespace

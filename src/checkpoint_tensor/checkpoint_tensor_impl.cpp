@@ -2,6 +2,9 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include <algorithm>
+#include <cstring>
+
 #include "checkpoint_tensor/kernel_scope.h"
 
 namespace dtr::checkpoint_tensor {
@@ -32,11 +35,6 @@ CheckpointTensorImpl::CheckpointTensorImpl(c10::Storage storage, const TensorImp
 }
 
 CheckpointTensorImpl::~CheckpointTensorImpl() { stop_counting(); }
-
-void CheckpointTensorImpl::release_resources() {
-  stop_counting();
-  TensorImpl::release_resources();
-}
 
 void CheckpointTensorImpl::stop_counting() {
   if (std::exchange(counted_, nullptr) != storage_.unsafeGetStorageImpl()) return;
@@ -102,9 +100,52 @@ c10::intrusive_ptr<c10::TensorImpl> GuardedTensorImpl::shallow_copy_and_detach(
   return CheckpointTensorImpl::make(*this, storage_, std::move(version), allow_metadata_change);
 }
 
-void CheckpointTensorImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) {
+void GuardedTensorImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) {
   if (peek_storage(*source) != peek_storage(*this)) stop_counting();
   TensorImpl::shallow_copy_from(source);
+}
+
+void GuardedTensorImpl::release_resources() {
+  stop_counting();
+  TensorImpl::release_resources();
+}
+
+static_assert(sizeof(ConvertedTensorImpl) == sizeof(c10::TensorImpl));
+
+ConvertedTensorImpl::ConvertedTensorImpl()
+    : GuardedTensorImpl(c10::DispatchKeySet(), caffe2::TypeMeta(), std::nullopt) {}
+
+// An object begins with the address of its class's virtual functions, so that is all it takes.
+GuardedTensorImpl& ConvertedTensorImpl::convert(TensorImpl& impl) {
+  if (!is(impl)) {
+    DTR_REQUIRE(&typeid(impl) == &typeid(TensorImpl));
+    static const auto* const example = new ConvertedTensorImpl;
+    std::memcpy(static_cast<void*>(&impl), static_cast<const void*>(example), sizeof(void*));
+  }
+  return *std::launder(static_cast<GuardedTensorImpl*>(&impl));
+}
+
+void ConvertedTensorImpl::attach(CheckpointStorage& storage) {
+  if (peek_storage(*this) != &storage) {
+    stop_counting();
+    storage_ = c10::Storage(reference_to<c10::StorageImpl>(storage));
+  }
+  if (is_attached_to(storage)) return;
+  storage.converted.push_back(this);
+  ++storage.tensors;
+}
+
+bool ConvertedTensorImpl::is_attached_to(const CheckpointStorage& storage) const {
+  return std::ranges::count(storage.converted, this) > 0;
+}
+
+ConvertedTensorImpl::~ConvertedTensorImpl() { stop_counting(); }
+
+void ConvertedTensorImpl::stop_counting() {
+  CheckpointStorage* storage = CheckpointStorage::from(peek_storage(*this));
+  if (storage == nullptr) return;
+  const locking::Lock lock;
+  if (std::erase(storage->converted, this) > 0) --storage->tensors;
 }
 
 }  // namespace dtr::checkpoint_tensor

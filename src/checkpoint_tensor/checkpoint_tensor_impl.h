@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/TensorImpl.h>
+#include <ATen/core/TensorBase.h>
 
 #include "checkpoint_tensor/checkpoint_storage.h"
 
@@ -26,6 +26,9 @@ class GuardedTensorImpl : public c10::TensorImpl {
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool allow_metadata_change) const override;
 
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override;
+  void release_resources() override;
+
   // Lays the tensor over this storage, as one of its `tensors`. REQUIRES: the lock is held, and the
   // caller holds the storage that it has now.
   virtual void attach(CheckpointStorage& storage) = 0;
@@ -37,6 +40,7 @@ class GuardedTensorImpl : public c10::TensorImpl {
 
  private:
   void expose() const;
+  virtual void stop_counting() = 0;
 };
 
 // One that we have made.
@@ -60,9 +64,6 @@ class CheckpointTensorImpl final : public GuardedTensorImpl {
   bool is_attached_to(const CheckpointStorage& storage) const override {
     return counted_ == &storage;
   }
-  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override;
-
-  void release_resources() override;
 
   void set_density_hidden(bool hidden) {
     if (is_contiguous_) is_non_overlapping_and_dense_ = !hidden;
@@ -70,7 +71,7 @@ class CheckpointTensorImpl final : public GuardedTensorImpl {
 
  private:
   const char* tensorimpl_type_name() const override { return "CheckpointTensorImpl"; }
-  void stop_counting();
+  void stop_counting() override;
 
   // The storage whose `tensors` includes this one. storage_ may have been replaced since.
   const c10::StorageImpl* counted_;
@@ -86,12 +87,10 @@ class ConvertedTensorImpl final : public GuardedTensorImpl {
 
   void attach(CheckpointStorage& storage) override;
   bool is_attached_to(const CheckpointStorage& storage) const override;
-  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override;
-  void release_resources() override;
 
  private:
   ConvertedTensorImpl();
-  void stop_counting();
+  void stop_counting() override;
 };
 
 inline bool GuardedTensorImpl::is(const TensorImpl& impl) {
@@ -109,6 +108,9 @@ inline void stop_resisting_accumulation(CheckpointStorage& storage) {
 // The tensor's storage, without the effects of asking for it. Null if it has none.
 inline c10::StorageImpl* peek_storage(const c10::TensorImpl& impl) {
   return impl.unsafe_storage().unsafeGetStorageImpl();
+}
+inline c10::StorageImpl* peek_storage(const at::TensorBase& tensor) {
+  return peek_storage(*tensor.unsafeGetTensorImpl());
 }
 
 }  // namespace dtr::checkpoint_tensor

@@ -15,14 +15,14 @@ const at::MapAllocator* mapping_of(c10::StorageImpl& storage) {
 }
 
 bool is_loaded_weight(const at::TensorBase& tensor, Reading reading) {
-  if (!is_in_private_mapping(*peek_storage(*tensor.unsafeGetTensorImpl()))) return false;
+  if (!is_in_private_mapping(*peek_storage(tensor))) return false;
   return reading.may_be_a_weight || is_trained_leaf(tensor);
 }
 
 }  // namespace
 
 bool Exposures::is_exposed(const at::TensorBase& tensor, Reading reading) const {
-  c10::StorageImpl* storage = peek_storage(*tensor.unsafeGetTensorImpl());
+  c10::StorageImpl* storage = peek_storage(tensor);
   if (const auto* ours = CheckpointStorage::from(storage); ours != nullptr && ours->exposed) {
     return true;
   }
@@ -40,8 +40,7 @@ bool Exposures::is_exposed(const at::TensorBase& tensor, Reading reading) const 
 }
 
 bool has_left_its_base(const at::TensorBase& tensor) {
-  return tensor.is_view() && peek_storage(*tensor.unsafeGetTensorImpl()) !=
-                                 peek_storage(*tensor._base().unsafeGetTensorImpl());
+  return tensor.is_view() && peek_storage(tensor) != peek_storage(tensor._base());
 }
 
 bool is_in_private_mapping(c10::StorageImpl& storage) {

@@ -143,7 +143,7 @@ bool HeldInputs::is_intact(const Held& input) const {
 }
 
 bool HeldInputs::is_exposed(const at::TensorBase& tensor, bool may_be_a_weight) const {
-  const bool is_held = find(peek_storage(*tensor.unsafeGetTensorImpl())) != nullptr;
+  const bool is_held = find(peek_storage(tensor)) != nullptr;
   return exposures_.is_exposed(tensor, {is_held, may_be_a_weight});
 }
 

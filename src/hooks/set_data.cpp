@@ -17,8 +17,7 @@ void convert_earlier_new_data() {
 bool before_set_data(const at::Tensor& self, const at::Tensor& from) {
   convert_earlier_new_data();
   const c10::TensorImpl& target = *self.unsafeGetTensorImpl();
-  auto* storage = runtime::CheckpointStorage::tracked(
-      checkpoint_tensor::peek_storage(*from.unsafeGetTensorImpl()));
+  auto* storage = runtime::CheckpointStorage::tracked(checkpoint_tensor::peek_storage(from));
   // Module.to gives each weight and gradient its own data again, if it has nothing to change.
   const bool changes_nothing =
       storage != nullptr && storage == checkpoint_tensor::peek_storage(target) &&

@@ -32,8 +32,8 @@ void run_view(const operators::OperatorInfo& info, c10::DispatchKeySet keys,
 
 at::Tensor run_view_of(const at::Tensor& base, c10::function_ref<at::Tensor()> kernel) {
   const checkpoint_tensor::KernelScope scope;
-  auto* storage = checkpoint_tensor::CheckpointStorage::guarded(
-      checkpoint_tensor::peek_storage(*base.unsafeGetTensorImpl()));
+  auto* storage =
+      checkpoint_tensor::CheckpointStorage::guarded(checkpoint_tensor::peek_storage(base));
   if (storage == nullptr) return kernel();
   ++storage->kernels;
   const auto revoke = c10::make_scope_exit([&] { --storage->kernels; });

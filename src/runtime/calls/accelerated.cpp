@@ -62,7 +62,7 @@ void note_graph_writes(const Call& call, std::span<const c10::IValue> results,
     }
   }
   replay::for_each_tensor(results, [&](const at::Tensor& result, replay::Place) {
-    c10::StorageImpl* storage = checkpoint_tensor::peek_storage(*result.unsafeGetTensorImpl());
+    c10::StorageImpl* storage = checkpoint_tensor::peek_storage(result);
     if (storage != nullptr) device.note_graph_write(*storage);
   });
 }

@@ -97,8 +97,7 @@ void Finisher::describe(const OpenCall& open, const LockedInputs& inputs, const 
 
 // See Note [Riders].
 void Finisher::note_waiting(const Call& call, const at::Tensor& result) {
-  CheckpointStorage* storage =
-      CheckpointStorage::tracked(checkpoint_tensor::peek_storage(*result.unsafeGetTensorImpl()));
+  CheckpointStorage* storage = CheckpointStorage::tracked(checkpoint_tensor::peek_storage(result));
   if (storage == nullptr) return;
   gradients_.note_waiting(*storage);
   state_.expect_gradient(call, *storage, result.numel());
