@@ -269,7 +269,6 @@ Bytes HeldInputs::count_abandoned() {
 }
 
 void HeldInputs::rewatch() {
-  if (!any_watch_is_spent()) return;
   for (const c10::StorageImpl* storage : take_spent_watches(device_.id())) {
     if (const engine::Value* value = find(storage)) {
       watch_writes(*held(*value).storage.unsafeGetStorageImpl());

@@ -52,10 +52,9 @@ bool watch_writes(c10::StorageImpl& storage) { return set_watch(storage, true); 
 
 void stop_watching(c10::StorageImpl& storage) { set_watch(storage, false); }
 
-bool any_watch_is_spent() { return any_spent; }
-
 std::vector<const c10::StorageImpl*> take_spent_watches(c10::Device device) {
   std::vector<const c10::StorageImpl*> taken;
+  if (!any_spent) return taken;
   const std::scoped_lock lock(spent().mutex);
   std::erase_if(spent().storages, [&](const auto& entry) {
     if (entry.first == device) taken.push_back(entry.second);

@@ -22,7 +22,6 @@ void set_write_listener(void (*listener)(c10::StorageImpl& storage));
 bool watch_writes(c10::StorageImpl& storage);
 void stop_watching(c10::StorageImpl& storage);
 
-bool any_watch_is_spent();
 // The storages on `device` whose report one of our own kernels has used up. They may be gone.
 std::vector<const c10::StorageImpl*> take_spent_watches(c10::Device device);
 

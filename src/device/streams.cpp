@@ -64,8 +64,7 @@ c10::Event mark_time(const c10::Stream& stream) {
 void OwnUses::note(const void* buffer, const c10::Stream& stream, bool writes) {
   // A caching allocator reuses its addresses, so this is seldom reached.
   constexpr std::size_t kMaxBuffers = 1 << 16;
-  auto lane =
-      std::ranges::find_if(lanes_, [&](const Lane& other) { return other.stream == stream; });
+  auto lane = std::ranges::find(lanes_, stream, &Lane::stream);
   if (lane == lanes_.end()) lane = lanes_.insert(lane, Lane{stream});
   if (lane->written.size() >= kMaxBuffers) lane->written.clear();
   lane->written[buffer] |= writes;
@@ -74,10 +73,7 @@ void OwnUses::note(const void* buffer, const c10::Stream& stream, bool writes) {
 
 void OwnUses::await(const void* buffer, const c10::Stream& stream, bool writes) {
   for (Lane& lane : lanes_) {
-    if (lane.stream == stream ||
-        std::count(lane.caught_up.begin(), lane.caught_up.end(), stream) > 0) {
-      continue;
-    }
+    if (lane.stream == stream || std::ranges::count(lane.caught_up, stream) > 0) continue;
     const auto found = lane.written.find(buffer);
     if (found == lane.written.end() || !(writes || found->second)) continue;
     order(lane.stream, stream);

@@ -1,8 +1,5 @@
 #include "hooks/allocators.h"
 
-#include <c10/core/CPUAllocator.h>
-
-#include "device/cpu.h"
 #include "device/virtual_hook.h"
 
 namespace dtr::hooks {
@@ -42,10 +39,6 @@ constexpr auto list_installers(std::index_sequence<Types...> /*types*/) {
 }
 
 }  // namespace
-
-void hook_cpu_allocator() {
-  c10::SetCPUAllocator(&device::cpu_allocator(), std::numeric_limits<std::uint8_t>::max());
-}
 
 void hook_allocator(device::Accelerator& device) {
   constexpr auto kInstallers =

@@ -4,8 +4,6 @@
 
 namespace dtr::hooks {
 
-// Makes ours PyTorch's CPU allocator, for good.
-void hook_cpu_allocator();
 // Sends the requests for this type of device to their device's supplier, if it has one, for good.
 // See Note [Hooking the allocator].
 void hook_allocator(device::Accelerator& device);

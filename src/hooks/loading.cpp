@@ -1,8 +1,8 @@
 // What happens when the library is loaded, and around fork().
+#include <c10/core/CPUAllocator.h>
 #include <pthread.h>
 
 #include "device/cpu.h"
-#include "hooks/allocators.h"
 #include "hooks/operators.h"
 #include "replay/process_state.h"
 #include "runtime/runtime.h"
@@ -37,7 +37,7 @@ void after_fork_in_child() {
 
 // At load, so that the CPU's count includes the models that are built before the first budget.
 [[maybe_unused]] const bool kLoaded = [] {
-  hook_cpu_allocator();
+  c10::SetCPUAllocator(&device::cpu_allocator(), std::numeric_limits<std::uint8_t>::max());
   return pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child) == 0;
 }();
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
 #include "operators/arguments.h"
 
 namespace dtr::operators {
@@ -18,7 +20,13 @@ struct Call {
   Arguments tensors{info, values, lifetime};
 
   // The device that an argument such as that of `to` names, with its index.
-  std::optional<c10::Device> device_argument() const;
+  std::optional<c10::Device> device_argument() const {
+    if (info.device == OperatorInfo::kAbsent || !values[info.device].isDevice()) return {};
+    const c10::Device target = values[info.device].toDevice();
+    if (target.is_cpu() || target.is_meta()) return target.type();
+    if (!c10::impl::hasDeviceGuardImpl(target.type())) return target;  // PyTorch will refuse it.
+    return target.has_index() ? target : c10::impl::getDeviceGuardImpl(target.type())->getDevice();
+  }
 };
 
 }  // namespace dtr::operators

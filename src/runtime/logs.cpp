@@ -59,15 +59,9 @@ void Logs::begin(Scope& scope, std::shared_ptr<logger::LogFile> file) {
 
 // The program may catch a backward pass's exception, so that no budget ever sees it.
 void Logs::on_backward_begins() {
-  if (!has_any_log()) return;
+  if (!scopes_.any_logs()) return;
   ++unfinished_backward_passes_;
   call_if_backward_succeeds([this] { --unfinished_backward_passes_; });
-}
-
-bool Logs::has_any_log() const {
-  bool found = false;
-  scopes_.for_each_counting([&](const Scope& scope) { found = found || is_logging(scope); });
-  return found;
 }
 
 // Where gradients are accumulated, a step goes on over several backward passes.

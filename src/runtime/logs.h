@@ -36,7 +36,6 @@ class Logs {
   void end(Scope& scope);
 
  private:
-  bool has_any_log() const;
   bool awaits_update() const;
 
   const engine::Engine& engine_;

@@ -51,14 +51,14 @@ std::string list_remedies(const Advisor::Needs& needs, const Advisor::Means& mea
         " Run what needs no gradients, such as generation or a teacher, under dtr.paused(), so "
         "that it is never recomputed.";
   }
-  if (!means.offloads_models && needs.movable > most / 4 && needs.least - needs.movable < most) {
+  if (!means.offloads_models && needs.of_model > most / 4 && needs.least - needs.of_model < most) {
     const std::string destination = means.is_accelerator ? "\"host\"" : "folder";
     text += " Move weights, gradients and optimizer state away: dtr.budget(..., " +
             (means.offloads ? "" : "offload=" + destination + ", ") +
             "offload_model=True), or in place of that last option, dtr.offload(model) and "
             "dtr.offload(optimizer).";
   }
-  const Bytes room = most - needs.of_model + (means.offloads ? needs.movable : 0);
+  const Bytes room = means.offloads ? most : most - needs.of_model;
   if (room > 0 && means.is_exact && engine::Splitter::is_wide(needs.splittable, room)) {
     text += " Try exact=False, under which a product's result of " +
             engine::format_size(needs.splittable) +
@@ -128,7 +128,6 @@ Advisor::Needs Advisor::estimate(const Snapshot& now, const Situation& situation
   return {.least = to_bytes(needed_now),
           .likely = to_bytes(likely),
           .of_model = to_bytes(weights + gradients + state),
-          .movable = to_bytes(weights + gradients + state),
           .splittable = situation.is_of_update ? 0 : largest_product_,
           .thrashes = situation.request == 0,
           .has_graph = has_graph,

@@ -27,7 +27,6 @@ class Advisor {
     Bytes least = 0;       // No lower limit can work.
     Bytes likely = 0;      // This one should.
     Bytes of_model = 0;    // Weights, gradients and optimizer state, which no batch changes.
-    Bytes movable = 0;     // The part of that which offloading can move.
     Bytes splittable = 0;  // The largest result that exact=False would never make whole.
     bool thrashes = false;
     bool has_graph = false;

@@ -38,9 +38,7 @@ std::vector<Value*> list_dependents(std::vector<Value*> sources, bool passes_liv
 
 }  // namespace
 
-void sort_oldest_first(std::vector<Value*>& values) {
-  std::ranges::sort(values, [](const Value* a, const Value* b) { return a->id < b->id; });
-}
+void sort_oldest_first(std::vector<Value*>& values) { std::ranges::sort(values, {}, &Value::id); }
 
 bool find_dependents(std::vector<Value*> sources, std::size_t most, std::vector<Value*>& found) {
   return walk(std::move(sources), most, /*passes_live_ones=*/false, found);

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/exposure.h"
 
 namespace dtr::runtime {
@@ -19,18 +20,14 @@ struct Role {
   std::string_view module;
 };
 
-class Roles {
+class Roles : public device::StorageMap<Role> {
  public:
   // Makes an entry if there is none. It is valid until the next change.
   Role& note(c10::StorageImpl& storage) {
-    if (!roles_.contains(&storage)) roles_.insert(storage);
-    return *roles_.find(&storage);
+    if (!contains(&storage)) insert(storage);
+    return *find(&storage);
   }
-  // The second storage has taken the buffer of the first.
-  void move(const c10::StorageImpl& from, c10::StorageImpl& to) { roles_.move(from, to); }
 
-  // Null for any other storage.
-  const Role* find(const c10::StorageImpl* storage) const { return roles_.find(storage); }
   bool is_named_weight(const c10::StorageImpl* storage) const {
     const Role* role = find(storage);
     return role != nullptr && role->is_weight;
@@ -38,17 +35,8 @@ class Roles {
   // Also a leaf that needs a gradient, though no module has it.
   bool is_weight(const at::Tensor& tensor) const {
     return checkpoint_tensor::is_trained_leaf(tensor) ||
-           is_named_weight(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+           is_named_weight(checkpoint_tensor::peek_storage(tensor));
   }
-  std::size_t size() const { return roles_.size(); }
-  // Calls visit(c10::StorageImpl&, const Role&) for each.
-  template <typename Visit>
-  void for_each(Visit visit) const {
-    roles_.for_each(visit);
-  }
-
- private:
-  device::StorageMap<Role> roles_;
 };
 
 }  // namespace dtr::runtime

@@ -66,9 +66,8 @@ bool RunningKernels::await_replays(Storages storages) {
 }
 
 bool RunningKernels::is_using(c10::StorageImpl& storage) const {
-  c10::StorageImpl* const storages = &storage;
   return std::ranges::any_of(entries_, [&](const RunningKernel* kernel) {
-    return kernel->uses_any({&storages, 1});
+    return kernel->uses_any(std::array{&storage});
   });
 }
 

@@ -22,13 +22,13 @@ void TrackedStorages::on_released(const locking::LockProof& /*lock*/, Checkpoint
 // Returns the storage's value once it is resident and nothing else uses its buffer. Each step may
 // free the lock, so all is checked again after it. Null if another thread has made it plain.
 engine::Value* TrackedStorages::bring_to_rest(CheckpointStorage& storage, bool will_be_written) {
-  c10::StorageImpl* const impl = &storage;
+  const std::array<c10::StorageImpl*, 1> written{&storage};
   bool has_its_last_place = false;
   while (engine::Value* value = storage.value) {
     if (!value->is_resident()) {
       ledger_.off_the_record([&] { engine_.restore(*value); });
-    } else if (will_be_written && kernels_.is_replay_reading({&impl, 1})) {
-      kernels_.await_replays({&impl, 1});
+    } else if (will_be_written && kernels_.is_replay_reading(written)) {
+      kernels_.await_replays(written);
     } else if (engine_.transfers().await_store(*value)) {
       if (std::exchange(has_its_last_place, true)) return value;
       listener_.before_turning_plain(*value);

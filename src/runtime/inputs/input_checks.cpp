@@ -227,18 +227,17 @@ void InputChecks::throw_if_changed(bool waits) {
   if (sent_.empty() || device_.is_capturing()) return;
   if (waits) sent_.back().arrival.synchronize();
   std::optional<Delivery::Entry> changed;
-  for (auto delivery = sent_.begin(); delivery != sent_.end();) {
-    if (!delivery->arrival.query()) break;
-    const char* next = static_cast<const char*>(delivery->on_host.get());
-    for (const Delivery::Entry& entry : delivery->entries) {
-      if (std::memcmp(next, next + delivery->half, entry.bytes) != 0) {
+  for (; !sent_.empty() && sent_.front().arrival.query(); sent_.pop_front()) {
+    const Delivery& delivery = sent_.front();
+    const char* next = static_cast<const char*>(delivery.on_host.get());
+    for (const Delivery::Entry& entry : delivery.entries) {
+      if (std::memcmp(next, next + delivery.half, entry.bytes) != 0) {
         if (!entry.storage.expired())
           held_.note_changed_unseen(*entry.storage._unsafe_get_target());
         if (!changed) changed = entry;
       }
       next += entry.bytes;
     }
-    delivery = sent_.erase(delivery);
   }
   if (changed) checkpoint_tensor::throw_changed_unseen(changed->reader, /*is_late=*/true);
 }

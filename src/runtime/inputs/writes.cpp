@@ -19,12 +19,12 @@ void Writes::before_write(Storages written, Verdict reason) {
 }
 
 void Writes::before_outside_write(c10::StorageImpl& storage, Verdict reason) {
-  c10::StorageImpl* const written = &storage;
+  const std::array written{&storage};
   // Listed as a kernel, the write also spoils those that begin while the lock is free.
   RunningKernel writer(kernels_, RunningKernels::Kind::kFirstRun);
-  writer.add(written, /*written=*/true);
-  note_written({&written, 1});
-  before_write({&written, 1}, reason);
+  writer.add(&storage, /*written=*/true);
+  note_written(written);
+  before_write(written, reason);
 }
 
 void Writes::after_unseen_write(c10::StorageImpl& storage) {

@@ -306,8 +306,7 @@ void Offloadables::convert_living(const std::vector<WeakStorage>& storages) {
 }
 
 void Offloadables::convert_in_place(c10::TensorImpl& tensor) {
-  c10::TensorImpl* const tensors = &tensor;
-  if (is_worth_offloading(tensor)) convert_storage_of({&tensors, 1});
+  if (is_worth_offloading(tensor)) convert_storage_of(std::array{&tensor});
 }
 
 // Whether anything but these tensors can reach the bytes. Guarded tensors may be left out.
