@@ -22,8 +22,6 @@ class BodyLaunch final : public overloads::ForeignLaunch {
 
   BodyLaunch(std::shared_ptr<const operators::OperatorInfo> info, Body body)
       : ForeignLaunch(std::move(info)), body_(std::make_unique<Body>(std::move(body))) {}
-  BodyLaunch(const BodyLaunch&) = delete;
-  BodyLaunch& operator=(const BodyLaunch&) = delete;
 
   // Dropping the body takes the GIL.
   ~BodyLaunch() override {

@@ -59,8 +59,6 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
     owner.unabandoned_.push_back(this);
     owner.has_new_inputs_ = true;
   }
-  Held(const Held&) = delete;
-  Held& operator=(const Held&) = delete;
 
   ~Held() override {
     unlist();

@@ -26,8 +26,6 @@ class KernelScope {
   // A kernel that is not `trusted` may write tensors that its schema does not mention.
   // The results of one that is `recorded` will be evictable. Errors call it `name`.
   explicit KernelScope(std::string_view name = {}, bool trusted = true, bool recorded = false);
-  KernelScope(const KernelScope&) = delete;
-  KernelScope& operator=(const KernelScope&) = delete;
   ~KernelScope();
 
   // Whether this thread is in such a kernel, or may be one of its workers.

@@ -10,8 +10,6 @@ namespace dtr::device {
 class RecomputeRange {
  public:
   RecomputeRange(std::string_view op, c10::Device device);
-  RecomputeRange(const RecomputeRange&) = delete;
-  RecomputeRange& operator=(const RecomputeRange&) = delete;
   ~RecomputeRange();
 
  private:

@@ -53,9 +53,6 @@ class OwnUses {
 class StreamDetour {
  public:
   explicit StreamDetour(std::optional<c10::Stream> stream);
-  StreamDetour(const StreamDetour&) = delete;
-  StreamDetour& operator=(const StreamDetour&) = delete;
-  ~StreamDetour() = default;
 
   // Called once the work is enqueued. It can fail, so the destructor does not do it.
   void rejoin();

@@ -46,8 +46,6 @@ class KernelState::Guard {
     }
     applied_.apply(before_);
   }
-  Guard(const Guard&) = delete;
-  Guard& operator=(const Guard&) = delete;
   ~Guard() { before_.apply(applied_); }
 
  private:

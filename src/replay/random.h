@@ -17,8 +17,6 @@ class FirstDraw {
  public:
   // `passable` says that the operator draws only from its generator argument.
   FirstDraw(at::Generator source, bool passable);
-  FirstDraw(const FirstDraw&) = delete;
-  FirstDraw& operator=(const FirstDraw&) = delete;
   ~FirstDraw();
 
   const at::Generator& state_before() const { return before_; }
@@ -41,8 +39,6 @@ class FirstDraw {
 class RepeatedDraw {
  public:
   explicit RepeatedDraw(const at::Generator& state);
-  RepeatedDraw(const RepeatedDraw&) = delete;
-  RepeatedDraw& operator=(const RepeatedDraw&) = delete;
   ~RepeatedDraw();
 
  private:

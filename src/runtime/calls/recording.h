@@ -30,8 +30,6 @@ class Recording {
 
   // `inputs` are the call's checkpointed ones, in the order of Argument::input.
   Recording(const Parts& parts, Call& call, const Circumstances& at, const Values& inputs);
-  Recording(const Recording&) = delete;
-  Recording& operator=(const Recording&) = delete;
   ~Recording();
 
   // Copies the plain tensors that the kernel is about to write. False if there is no room.
