@@ -27,10 +27,13 @@ class StorageMap {
   }
 
   // Null if the storage has none. Valid until the next change.
-  Note* find(const c10::StorageImpl* storage) const {
+  const Note* find(const c10::StorageImpl* storage) const {
     file_all();
     const auto found = entries_.empty() ? entries_.end() : entries_.find(storage);
     return found == entries_.end() ? nullptr : &found->second.second;
+  }
+  Note* find(const c10::StorageImpl* storage) {
+    return const_cast<Note*>(std::as_const(*this).find(storage));
   }
   bool contains(const c10::StorageImpl* storage) const { return find(storage) != nullptr; }
 
