@@ -8,7 +8,6 @@
 #include "operators/arguments.h"
 #include "overloads/foreign.h"
 #include "runtime/runtime.h"
-#include "runtime/scope/interception.h"
 
 namespace dtr::internal {
 namespace {

@@ -4,7 +4,6 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "checkpoint_tensor/exposure.h"
-#include "checkpoint_tensor/kernel_scope.h"
 #include "checkpoint_tensor/write_watch.h"
 #include "hooks/operators.h"
 #include "overloads/call.h"

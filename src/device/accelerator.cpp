@@ -1,7 +1,5 @@
 #include "device/accelerator.h"
 
-#include <ATen/Context.h>
-#include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "device/raw_tensor.h"

@@ -118,7 +118,7 @@ class Runtime final : private TrackedStorages::Listener {
   CallCosts call_costs_{scopes_, steps_, statistics_, slowdown_, device_.id()};
 
   Ledger ledger_{engine_, device_};
-  checkpoint_tensor::HeldInputs held_{engine_, device_, process_.exposures};
+  HeldInputs held_{engine_, device_, process_.exposures};
   TrackedStorages storages_{engine_, ledger_, device_, held_, process_.kernels, *this};
   History history_{engine_, ledger_, device_, held_, storages_, steps_};
   Tenants tenants_{engine_};

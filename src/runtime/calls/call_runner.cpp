@@ -128,7 +128,7 @@ void CallRunner::keep_unmanageable_inputs(const Call& call, const Circumstances&
       parts_.storages.owner_of(*storage).keep(*storage);
     } else if (argument.is_offloadable()) {
       offloader_.pass_to_stream(*storage->value, at.stream);
-    } else if (checkpoint_tensor::Slot::of(*storage->value).stream != at.stream) {
+    } else if (Slot::of(*storage->value).stream != at.stream) {
       parts_.storages.keep(*storage);
     }
   }

@@ -11,9 +11,8 @@ Verdict classify_operator(const OperatorInfo& info);
 
 class Classifier {
  public:
-  Classifier(const device::Device& device, const Scopes& scopes,
-             const checkpoint_tensor::HeldInputs& held, const Gradients& gradients,
-             const RowPlanner& rows)
+  Classifier(const device::Device& device, const Scopes& scopes, const HeldInputs& held,
+             const Gradients& gradients, const RowPlanner& rows)
       : device_(device), scopes_(scopes), held_(held), gradients_(gradients), rows_(rows) {}
 
   // By all that is known before the kernel runs. Recording::review has the last word after it.
@@ -26,7 +25,7 @@ class Classifier {
 
   const device::Device& device_;
   const Scopes& scopes_;
-  const checkpoint_tensor::HeldInputs& held_;
+  const HeldInputs& held_;
   const Gradients& gradients_;
   const RowPlanner& rows_;
 };

@@ -99,9 +99,8 @@ void Gradients::keep_recorded() {
   waiting_.clear();  // A backward pass that has failed may have left some.
   std::vector<engine::Value*> gradients;
   for (engine::Value* value : engine_.values()) {
-    const CheckpointStorage* storage = value->is_live() && value->producer != nullptr
-                                           ? checkpoint_tensor::Slot::of(*value).storage()
-                                           : nullptr;
+    const CheckpointStorage* storage =
+        value->is_live() && value->producer != nullptr ? Slot::of(*value).storage() : nullptr;
     if (storage != nullptr && storage->gradient_depth > 0) gradients.push_back(value);
   }
   sort_oldest_first(gradients);

@@ -12,8 +12,6 @@ namespace dtr::runtime {
 namespace {
 
 using checkpoint_tensor::ByteRange;
-using checkpoint_tensor::HeldInputs;
-using checkpoint_tensor::Slot;
 using replay::TensorArgument;
 
 at::Tensor copy_host_tensor(const Argument& argument) {

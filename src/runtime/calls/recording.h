@@ -21,7 +21,7 @@ class Recording {
     device::Device& device;
     const Scopes& scopes;
     const Roles& roles;
-    checkpoint_tensor::HeldInputs& held;
+    HeldInputs& held;
     TrackedStorages& storages;
     Limiter& limiter;
     InputChecks& checks;

@@ -11,7 +11,6 @@
 namespace dtr::runtime {
 namespace {
 
-using checkpoint_tensor::HeldInputs;
 using engine::Value;
 
 // About what a value, its operator and its record take on the host.

@@ -20,8 +20,8 @@ namespace dtr::runtime {
 
 class History {
  public:
-  History(engine::Engine& engine, Ledger& ledger, device::Device& device,
-          checkpoint_tensor::HeldInputs& held, TrackedStorages& storages, const StepTracker& steps)
+  History(engine::Engine& engine, Ledger& ledger, device::Device& device, HeldInputs& held,
+          TrackedStorages& storages, const StepTracker& steps)
       : engine_(engine), ledger_(ledger), device_(device), held_(held), storages_(storages),
         steps_(steps) {}
 
@@ -52,7 +52,7 @@ class History {
   engine::Engine& engine_;
   Ledger& ledger_;
   device::Device& device_;
-  checkpoint_tensor::HeldInputs& held_;
+  HeldInputs& held_;
   TrackedStorages& storages_;
   const StepTracker& steps_;
   std::size_t calls_ = 0;        // Since the last look.

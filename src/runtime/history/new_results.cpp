@@ -32,7 +32,7 @@ c10::intrusive_ptr<CheckpointStorage> make_checkpoint_tensor(const NewResult& re
   auto storage = c10::make_intrusive<CheckpointStorage>(*peek_storage(impl), owner);
   if (resists_accumulation) {
     storage->resist_accumulation();
-    call_if_backward_succeeds([weak = checkpoint_tensor::Slot::Weak(storage)] {
+    call_if_backward_succeeds([weak = Slot::Weak(storage)] {
       if (const auto gradient = weak.lock()) stop_resisting_accumulation(*gradient);
     });
   }

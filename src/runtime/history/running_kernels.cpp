@@ -1,10 +1,8 @@
 #include "runtime/history/running_kernels.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "checkpoint_tensor/references.h"
-#include "engine/contract.h"
 
 namespace dtr::runtime {
 namespace {

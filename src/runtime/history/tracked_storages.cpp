@@ -6,8 +6,6 @@
 
 namespace dtr::runtime {
 
-using checkpoint_tensor::Slot;
-
 void TrackedStorages::on_released(const locking::LockProof& /*lock*/, CheckpointStorage& storage) {
   engine::Value* value = storage.value.exchange(nullptr);
   if (value == nullptr) return;

@@ -9,6 +9,8 @@
 namespace dtr::runtime {
 
 using checkpoint_tensor::CheckpointStorage;
+using checkpoint_tensor::HeldInputs;
+using checkpoint_tensor::Slot;
 
 // One device's checkpoint storages, and the ways in which they leave the engine. Members may free
 // the lock, to recompute or to wait. All do nothing to a storage that is plain.
@@ -28,8 +30,8 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
     virtual void after_release() = 0;
   };
 
-  TrackedStorages(engine::Engine& engine, Ledger& ledger, device::Device& device,
-                  checkpoint_tensor::HeldInputs& held, RunningKernels& kernels, Listener& listener)
+  TrackedStorages(engine::Engine& engine, Ledger& ledger, device::Device& device, HeldInputs& held,
+                  RunningKernels& kernels, Listener& listener)
       : engine_(engine), ledger_(ledger), device_(device), held_(held), kernels_(kernels),
         listener_(listener) {}
 
@@ -69,7 +71,7 @@ class TrackedStorages final : public checkpoint_tensor::StorageOwner {
   engine::Engine& engine_;
   Ledger& ledger_;
   device::Device& device_;
-  checkpoint_tensor::HeldInputs& held_;
+  HeldInputs& held_;
   RunningKernels& kernels_;
   Listener& listener_;
 };

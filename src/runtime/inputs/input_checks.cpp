@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
-#include "checkpoint_tensor/exposure.h"
 #include "device/raw_tensor.h"
 #include "replay/recipe.h"
 #include "runtime/scope/autograd_clock.h"

@@ -26,8 +26,7 @@ bool InputGuard::is_copying_better(const std::vector<engine::Value*>& written) {
   // A copy that is captured in a graph would not be made now.
   if (device_.is_capturing()) return false;
   Bytes bytes = 0;
-  for (const engine::Value* value : written)
-    bytes += checkpoint_tensor::HeldInputs::bytes_of(*value);
+  for (const engine::Value* value : written) bytes += HeldInputs::bytes_of(*value);
   return held_.copied_bytes() + bytes <= engine_.residency().recomputable_bytes() / 3 * 2 &&
          limiter_.make_room_for_copy(bytes);
 }

@@ -10,7 +10,7 @@ namespace dtr::runtime {
 // Members may free the lock.
 class InputGuard {
  public:
-  InputGuard(engine::Engine& engine, device::Device& device, checkpoint_tensor::HeldInputs& held,
+  InputGuard(engine::Engine& engine, device::Device& device, HeldInputs& held,
              RunningKernels& kernels, TrackedStorages& storages, Limiter& limiter,
              InputChecks& checks)
       : engine_(engine), device_(device), held_(held), kernels_(kernels), storages_(storages),
@@ -36,7 +36,7 @@ class InputGuard {
 
   engine::Engine& engine_;
   device::Device& device_;
-  checkpoint_tensor::HeldInputs& held_;
+  HeldInputs& held_;
   RunningKernels& kernels_;
   TrackedStorages& storages_;
   Limiter& limiter_;

@@ -22,9 +22,9 @@ namespace dtr::runtime {
 class Limiter final : private device::Gate {
  public:
   // `card` is null unless the device is an accelerator.
-  Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes,
-          checkpoint_tensor::HeldInputs& held, History& history, StepTracker& steps,
-          SlowdownMeter& slowdown, Refusals& refusals, Card* card)
+  Limiter(engine::Engine& engine, device::Device& device, Scopes& scopes, HeldInputs& held,
+          History& history, StepTracker& steps, SlowdownMeter& slowdown, Refusals& refusals,
+          Card* card)
       : engine_(engine), device_(device), scopes_(scopes), held_(held), history_(history),
         steps_(steps), slowdown_(slowdown), refusals_(refusals), card_(card) {}
 
@@ -88,7 +88,7 @@ class Limiter final : private device::Gate {
   engine::Engine& engine_;
   device::Device& device_;
   Scopes& scopes_;
-  checkpoint_tensor::HeldInputs& held_;
+  HeldInputs& held_;
   History& history_;
   StepTracker& steps_;
   SlowdownMeter& slowdown_;

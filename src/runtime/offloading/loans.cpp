@@ -9,7 +9,6 @@
 namespace dtr::runtime {
 namespace {
 
-using checkpoint_tensor::Slot;
 using Offloadable = CheckpointStorage::Offloadable;
 
 // Expires when this thread ends.

@@ -15,7 +15,6 @@ namespace {
 using checkpoint_tensor::holders;
 using checkpoint_tensor::peek_storage;
 using checkpoint_tensor::reference_to;
-using checkpoint_tensor::Slot;
 using Offloadable = CheckpointStorage::Offloadable;
 using TensorPointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 

@@ -4,8 +4,6 @@
 
 namespace dtr::runtime {
 
-using checkpoint_tensor::Slot;
-
 bool Buffers::may_evict(const engine::Value& value) {
   // A holder that is none of our tensors could read the storage unseen.
   const CheckpointStorage* storage = Slot::of(value).storage();

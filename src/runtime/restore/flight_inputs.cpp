@@ -1,6 +1,5 @@
 #include "runtime/restore/flight_inputs.h"
 
-#include "checkpoint_tensor/held_inputs.h"
 #include "device/raw_tensor.h"
 
 namespace dtr::runtime {

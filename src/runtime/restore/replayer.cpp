@@ -11,7 +11,6 @@
 
 namespace dtr::runtime {
 
-using checkpoint_tensor::Slot;
 using replay::Recipe;
 
 namespace {
@@ -158,8 +157,7 @@ Replayer::Timed<std::vector<at::Tensor>> Replayer::run_first_by_tiles(const Oper
   // Tiles read the sources' bare buffers, as a replay does, so a hand-over must wait for them.
   RunningKernel reading(kernels_, RunningKernels::Kind::kReplay);
   for (engine::Value* source : run.sources) {
-    if (!source->is_external())
-      reading.add(checkpoint_tensor::Slot::of(*source).storage(), /*written=*/false);
+    if (!source->is_external()) reading.add(Slot::of(*source).storage(), /*written=*/false);
   }
   FlightInputs inputs(device_, held_, offloader_, running);
   if (run.donor != nullptr) inputs.take_buffer(*run.donor);

@@ -10,7 +10,7 @@ namespace dtr::runtime {
 // Fills evicted values' buffers again by running their recipes, whole or by tiles.
 class Replayer final : public engine::Kernels {
  public:
-  Replayer(device::Device& device, checkpoint_tensor::HeldInputs& held, RunningKernels& kernels,
+  Replayer(device::Device& device, HeldInputs& held, RunningKernels& kernels,
            TrackedStorages& storages, Limiter& limiter, InputChecks& checks, Offloader& offloader,
            CallCosts& costs)
       : device_(device), held_(held), kernels_(kernels), storages_(storages), limiter_(limiter),
@@ -53,7 +53,7 @@ class Replayer final : public engine::Kernels {
   void check_streamed_inputs(const engine::TiledRun& run);
 
   device::Device& device_;
-  checkpoint_tensor::HeldInputs& held_;
+  HeldInputs& held_;
   RunningKernels& kernels_;
   TrackedStorages& storages_;
   Limiter& limiter_;

@@ -4,7 +4,6 @@
 
 #include <exception>
 #include <memory>
-#include <string>
 #include <thread>
 #include <unordered_map>
 #include <vector>

@@ -1,6 +1,5 @@
 #include "runtime/scope/slowdown_meter.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace dtr::runtime {

@@ -7,11 +7,10 @@
 namespace dtr::runtime {
 namespace {
 
-using checkpoint_tensor::HeldInputs;
 using engine::Value;
 
 bool is_held_only_by_autograd(const Value* value) {
-  const CheckpointStorage* storage = checkpoint_tensor::Slot::of(*value).storage();
+  const CheckpointStorage* storage = Slot::of(*value).storage();
   return storage == nullptr || !storage->may_be_held_by_program();
 }
 

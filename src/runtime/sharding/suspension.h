@@ -23,8 +23,8 @@ namespace dtr::runtime {
 class Suspension {
  public:
   Suspension(const engine::Engine& engine, device::Device& device, const Scopes& scopes,
-             checkpoint_tensor::HeldInputs& held, RunningKernels& kernels,
-             TrackedStorages& storages, const Writes& writes)
+             HeldInputs& held, RunningKernels& kernels, TrackedStorages& storages,
+             const Writes& writes)
       : engine_(engine), device_(device), scopes_(scopes), held_(held), kernels_(kernels),
         storages_(storages), writes_(writes) {}
 
@@ -45,7 +45,7 @@ class Suspension {
   const engine::Engine& engine_;
   device::Device& device_;
   const Scopes& scopes_;
-  checkpoint_tensor::HeldInputs& held_;
+  HeldInputs& held_;
   RunningKernels& kernels_;
   TrackedStorages& storages_;
   const Writes& writes_;
