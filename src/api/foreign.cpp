@@ -3,7 +3,7 @@
 #include "checkpoint_tensor/checkpoint_tensor_impl.h"
 #include "checkpoint_tensor/kernel_scope.h"
 #include "device/raw_tensor.h"
-#include "hooks/factories.h"
+#include "hooks/special_kernels.h"
 #include "locking/lock.h"
 #include "operators/arguments.h"
 #include "overloads/foreign.h"

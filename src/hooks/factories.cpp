@@ -1,11 +1,9 @@
-#include "hooks/factories.h"
-
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/empty_strided_ops.h>
 
 #include "checkpoint_tensor/kernel_scope.h"
+#include "hooks/special_kernels.h"
 #include "overloads/call.h"
-#include "replay/silence.h"
 #include "runtime/runtime.h"
 
 namespace dtr::hooks {
@@ -93,13 +91,10 @@ class Factory final : public c10::OperatorKernel {
 
 }  // namespace
 
-void hook_factories(std::vector<c10::RegistrationHandleRAII>& registrations) {
+void hook_factories() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  const replay::Silence silence;  // PyTorch warns of any kernel that replaces another.
-  const auto take_over = [&](const c10::OperatorName& name, c10::KernelFunction kernel) {
-    registrations.push_back(dispatcher.registerImpl(name, c10::DispatchKey::BackendSelect,
-                                                    std::move(kernel), std::nullopt, nullptr,
-                                                    "torch_dtr"));
+  const auto take_over = [](const c10::OperatorName& name, c10::KernelFunction kernel) {
+    register_for_good(name, c10::DispatchKey::BackendSelect, std::move(kernel));
   };
   // randn, linspace and most others fill what one of these two has made, and so follow.
   take_over({"aten::empty", "memory_format"},

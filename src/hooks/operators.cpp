@@ -6,14 +6,13 @@
 #include <algorithm>
 
 #include "checkpoint_tensor/kernel_scope.h"
-#include "hooks/factories.h"
-#include "hooks/set_data.h"
-#include "hooks/sparse.h"
+#include "hooks/special_kernels.h"
 #include "operators/quirks.h"
 #include "overloads/call.h"
 #include "overloads/lists.h"
 #include "overloads/unboxed.h"
 #include "overloads/view.h"
+#include "replay/silence.h"
 #include "runtime/diagnosis/verdict_text.h"
 #include "runtime/runtime.h"
 
@@ -167,9 +166,10 @@ class Registry {
     permanent_.push_back(dispatcher().registerFallback(
         kDispatchKey, c10::KernelFunction::makeFromBoxedFunction<&intercept_unregistered>(),
         "torch_dtr"));
-    keep_composite_for_other_backends(hook_set_data(permanent_), permanent_);
-    hook_factories(permanent_);
-    hook_sparse_products(permanent_);
+    keep_composite_for_other_backends(hook_set_data(), permanent_);
+    const replay::Silence silence;  // PyTorch warns of any kernel that replaces another.
+    hook_factories();
+    hook_sparse_products();
   }
 
   static c10::RegistrationHandleRAII register_kernel(const c10::OperatorHandle& op, DispatchKey key,

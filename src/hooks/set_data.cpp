@@ -1,6 +1,5 @@
-#include "hooks/set_data.h"
-
 #include "checkpoint_tensor/kernel_scope.h"
+#include "hooks/special_kernels.h"
 #include "overloads/view.h"
 #include "runtime/runtime.h"
 
@@ -42,7 +41,7 @@ bool before_set_data(const at::Tensor& self, const at::Tensor& from) {
 
 }  // namespace
 
-c10::OperatorHandle hook_set_data(std::vector<c10::RegistrationHandleRAII>& registrations) {
+c10::OperatorHandle hook_set_data() {
   using Key = c10::DispatchKey;
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   const auto op = dispatcher.findSchemaOrThrow("aten::_has_compatible_shallow_copy_type", "");
@@ -51,10 +50,8 @@ c10::OperatorHandle hook_set_data(std::vector<c10::RegistrationHandleRAII>& regi
                         Key::AutogradPrivateUse1, Key::AutogradMeta, Key::CPU, Key::CUDA, Key::XPU,
                         Key::MPS, Key::PrivateUse1, Key::Meta, checkpoint_tensor::kDispatchKey}) {
     if (op.hasKernelForDispatchKey(key)) continue;
-    registrations.push_back(dispatcher.registerImpl(
-        op.operator_name(), key,
-        c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(before_set_data)), std::nullopt,
-        nullptr, "torch_dtr"));
+    register_for_good(op.operator_name(), key,
+                      c10::KernelFunction::makeFromUnboxedFunction(TORCH_FN(before_set_data)));
   }
   return op;
 }

@@ -1,14 +1,12 @@
-#include "hooks/sparse.h"
-
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
 
 #include "checkpoint_tensor/kernel_scope.h"
+#include "hooks/special_kernels.h"
 #include "operators/arguments.h"
 #include "overloads/foreign.h"
-#include "replay/silence.h"
 
 namespace dtr::hooks {
 namespace {
@@ -141,13 +139,11 @@ class SparseProduct final : public c10::OperatorKernel {
 
 }  // namespace
 
-void hook_sparse_products(std::vector<c10::RegistrationHandleRAII>& registrations) {
+void hook_sparse_products() {
   using c10::DispatchKey;
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  const replay::Silence silence;  // PyTorch warns of any kernel that replaces another.
   for (const char* name : {"aten::mm", "aten::addmm", "aten::_sparse_addmm", "aten::mv",
                            "aten::bmm", "aten::_sparse_mm_reduce_impl"}) {
-    const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name, "");
+    const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
     for (const DispatchKey key : {DispatchKey::SparseCPU, DispatchKey::SparseCsrCPU,
                                   DispatchKey::SparseCUDA, DispatchKey::SparseCsrCUDA}) {
       if (!op.hasComputedKernelForDispatchKey(key)) continue;
@@ -160,11 +156,9 @@ void hook_sparse_products(std::vector<c10::RegistrationHandleRAII>& registration
                                               .returns_tensors = true,
                                               .may_draw = false,
                                               .is_reproducible = on_cpu})};
-      registrations.push_back(dispatcher.registerImpl(
-          op.operator_name(), key,
-          c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(
-              std::make_unique<SparseProduct>(std::move(kernel)))),
-          std::nullopt, nullptr, "torch_dtr"));
+      register_for_good(op.operator_name(), key,
+                        c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(
+                            std::make_unique<SparseProduct>(std::move(kernel)))));
     }
   }
 }

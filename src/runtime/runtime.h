@@ -50,7 +50,7 @@ class Runtime final : private TrackedStorages::Listener {
   void expect_offloadable_state(bool expects) { model_state_.expects_optimizer_state = expects; }
   // What the limit "min" stands for now.
   Bytes least_limit() const { return minimizer_.limit(); }
-  // Whether operators without a tensor argument are to come here; see hooks/factories.h.
+  // Whether operators without a tensor argument are to come here; see hooks/special_kernels.h.
   bool takes_factories() const {
     return scopes_.any_open() &&
            (steps_.phase() == StepTracker::Phase::kForward || model_state_.is_making_state());
