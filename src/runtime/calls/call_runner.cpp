@@ -5,7 +5,7 @@
 #include "runtime/inputs/coverage.h"
 #include "runtime/inputs/unwatched_writes.h"
 #include "runtime/offloading/mapped_files.h"
-#include "runtime/scope/own_backward.h"
+#include "runtime/scope/interception.h"
 
 namespace dtr::runtime {
 

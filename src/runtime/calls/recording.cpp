@@ -4,8 +4,8 @@
 #include "device/cpu.h"
 #include "runtime/calls/accelerated.h"
 #include "runtime/inputs/coverage.h"
+#include "runtime/scope/interception.h"
 #include "runtime/scope/modules.h"
-#include "runtime/scope/own_backward.h"
 #include "runtime/tiles/row_planner.h"
 
 namespace dtr::runtime {

@@ -1,12 +1,17 @@
 #include "runtime/scope/interception.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include "checkpoint_tensor/kernel_scope.h"
-#include "runtime/scope/own_backward.h"
+#include "runtime/scope/autograd_clock.h"
 
 namespace dtr::runtime {
 namespace {
 
 std::atomic<bool> any_thread_has_paused = false;
+
+enum class OwnBackward : std::uint8_t { kNo, kWanted, kSwitchedOn };
+thread_local OwnBackward own_backward = OwnBackward::kNo;
 
 }  // namespace
 
@@ -16,9 +21,13 @@ void start_intercepting() {
 
 // If the thread cannot give up its own backward passes yet, its next operator comes back here.
 void stop_intercepting() {
-  if (release_backward_from_this_thread()) {
-    c10::impl::tls_set_dispatch_key_included(checkpoint_tensor::kDispatchKey, false);
+  if (own_backward == OwnBackward::kSwitchedOn) {
+    // Both put the thread's old state back when they end.
+    if (is_in_backward() || c10::InferenceMode::is_enabled()) return;
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(true);
   }
+  own_backward = OwnBackward::kNo;
+  c10::impl::tls_set_dispatch_key_included(checkpoint_tensor::kDispatchKey, false);
 }
 
 const std::shared_ptr<std::atomic<int>>& pauses_of_this_thread() {
@@ -29,6 +38,19 @@ const std::shared_ptr<std::atomic<int>>& pauses_of_this_thread() {
 
 bool is_paused() {
   return any_thread_has_paused.load(std::memory_order_relaxed) && *pauses_of_this_thread() > 0;
+}
+
+void run_backward_on_this_thread() {
+  if (own_backward == OwnBackward::kNo) own_backward = OwnBackward::kWanted;
+  renew_backward_on_this_thread();
+}
+
+void renew_backward_on_this_thread() {
+  if (own_backward == OwnBackward::kNo) return;
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  if (!state.get_multithreading_enabled()) return;
+  state.set_multithreading_enabled(false);
+  own_backward = OwnBackward::kSwitchedOn;
 }
 
 }  // namespace dtr::runtime
