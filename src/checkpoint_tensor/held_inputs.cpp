@@ -62,12 +62,14 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
 
   ~Held() override {
     unlist();
-    suspension.reset();
+    end_suspension();
     let_go();
     owner.copied_bytes_ -= copied.size();
     owner.abandoned_bytes_ -= abandoned_bytes;
     if (copy_of != nullptr) owner.last_copies_.erase(copy_of);
   }
+
+  c10::StorageImpl* impl() const { return storage.unsafeGetStorageImpl(); }
 
   void unlist() {
     if (place == kUnlisted) return;
@@ -79,8 +81,22 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   }
 
   void stop_being_findable() {
-    if (std::exchange(watched, false)) stop_watching(*storage.unsafeGetStorageImpl());
-    if (std::exchange(findable, false)) owner.in_place_.erase(storage.unsafeGetStorageImpl());
+    if (std::exchange(watched, false)) stop_watching(*impl());
+    if (std::exchange(findable, false)) owner.in_place_.erase(impl());
+  }
+
+  void stop_waiting() {
+    if (const auto* awaited = std::exchange(suspension->awaited, nullptr))
+      owner.waiting_.erase(awaited);
+  }
+
+  void end_suspension() {
+    if (!suspension) return;
+    stop_waiting();
+    for (const std::uint64_t op : suspension->dependents) {
+      if (--owner.blocked_[op] == 0) owner.blocked_.erase(op);
+    }
+    suspension.reset();
   }
 
   void let_go() {
@@ -89,8 +105,10 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
     drop_safely(std::exchange(storage, {}));
   }
 
+  // 0 on an accelerator, where it would make the host wait.
   std::size_t digest_in_place() const {
-    return digest(ByteRange{0, bytes}.bytes_in(*storage.unsafeGetStorageImpl()));
+    if (!storage.device().is_cpu()) return 0;
+    return digest({address(storage), std::min<std::size_t>(bytes, storage.nbytes())});
   }
 
   std::string_view copied_bytes() const {
@@ -107,7 +125,7 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   std::size_t checksum;
   // Of a kept value that cannot be watched. Its earlier readers have no fingerprints of it.
   std::optional<std::size_t> full_digest;
-  std::optional<FileStamp> file = stamp_of_mapped_file(*storage.unsafeGetStorageImpl());
+  std::optional<FileStamp> file = stamp_of_mapped_file(*impl());
   c10::VariableVersion version{c10::VariableVersion::DISABLED};
   std::uint32_t recorded_version = 0;
   std::thread::id reader = std::this_thread::get_id();
@@ -116,7 +134,12 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
   bool is_lost = false;
   bool is_trained_leaf = false;
   Bytes abandoned_bytes = 0;
-  std::unique_ptr<SuspendedInputs::Suspension> suspension;
+  struct Suspension {
+    const c10::StorageImpl* awaited;  // Null once it has been filled again.
+    std::vector<std::uint64_t> dependents;
+    std::size_t digest;  // Only this shows a write to another rank's shard.
+  };
+  std::unique_ptr<Suspension> suspension;
 
   c10::DataPtr copy;
   ByteRange copied;
@@ -132,12 +155,11 @@ bool HeldInputs::is_intact(const Held& input) const {
   if (!input.storage) return true;
   const auto bytes = static_cast<Bytes>(input.storage.nbytes());
   if (input.is_lost || bytes < input.bytes) return false;
-  if (input.file && has_been_rewritten(*input.storage.unsafeGetStorageImpl(), *input.file))
-    return false;
+  if (input.file && has_been_rewritten(*input.impl(), *input.file)) return false;
   const bool same_version =
       !input.version.enabled() || input.version.current_version() == input.recorded_version;
   return (same_version && (bytes > input.bytes || sample(input.storage) == input.checksum)) ||
-         raced_.contains(input.storage.unsafeGetStorageImpl());
+         raced_.contains(input.impl());
 }
 
 bool HeldInputs::is_exposed(const at::TensorBase& tensor, bool may_be_a_weight) const {
@@ -154,7 +176,7 @@ engine::Value* HeldInputs::find_intact(const c10::StorageImpl* storage) {
   engine::Value* value = find(storage);
   if (value == nullptr || is_intact(held(*value))) return value;
   // Who wrote it once may do so again.
-  exposures_.note_exposed(*held(*value).storage.unsafeGetStorageImpl());
+  exposures_.note_exposed(*held(*value).impl());
   held(*value).stop_being_findable();
   return nullptr;
 }
@@ -200,15 +222,14 @@ void HeldInputs::hold_kept(engine::Value& value, c10::Storage storage) {
 
 void HeldInputs::make_findable(engine::Value& value) {
   Held& input = held(value);
-  input.findable = in_place_.emplace(input.storage.unsafeGetStorageImpl(), &value).second;
+  input.findable = in_place_.emplace(input.impl(), &value).second;
   DTR_REQUIRE(input.findable);
-  input.watched = watch_writes(*input.storage.unsafeGetStorageImpl());
+  input.watched = watch_writes(*input.impl());
 }
 
 void HeldInputs::note_writer(const engine::Value& value) {
   const Held& input = held(value);
-  if (input.reader != std::this_thread::get_id())
-    raced_.insert(*input.storage.unsafeGetStorageImpl());
+  if (input.reader != std::this_thread::get_id()) raced_.insert(*input.impl());
 }
 
 void HeldInputs::note_lost(const c10::StorageImpl* storage) {
@@ -220,23 +241,32 @@ void HeldInputs::note_changed_unseen(c10::StorageImpl& storage) {
   exposures_.note_exposed(storage);
 }
 
-void HeldInputs::suspend(engine::Value& value) {
+void HeldInputs::suspend(engine::Value& value, std::vector<std::uint64_t> dependents) {
   Held& input = held(value);
   DTR_REQUIRE(input.findable);
-  input.suspension = std::make_unique<SuspendedInputs::Suspension>(
-      suspended_, value, *input.storage.unsafeGetStorageImpl());
+  const bool is_first = waiting_.emplace(input.impl(), &value).second;
+  DTR_REQUIRE(is_first);
+  for (const std::uint64_t op : dependents) ++blocked_[op];
+  input.suspension = std::make_unique<Held::Suspension>(
+      Held::Suspension{input.impl(), std::move(dependents), input.digest_in_place()});
   input.stop_being_findable();
+}
+
+engine::Value* HeldInputs::find_waiting(const c10::StorageImpl* storage) const {
+  const auto found = waiting_.find(storage);
+  return found == waiting_.end() ? nullptr : found->second;
 }
 
 bool HeldInputs::resume(engine::Value& value, bool may_be_the_same) {
   Held& input = held(value);
   DTR_REQUIRE(input.suspension);
   if (input.version.enabled()) input.recorded_version = input.version.current_version();
-  if (!input.suspension->stop_waiting() || !may_be_the_same || !is_intact(input) ||
-      find(input.storage.unsafeGetStorageImpl()) != nullptr) {
+  input.stop_waiting();
+  if (input.digest_in_place() != input.suspension->digest || !may_be_the_same ||
+      !is_intact(input) || find(input.impl()) != nullptr) {
     return false;
   }
-  input.suspension.reset();
+  input.end_suspension();
   make_findable(value);
   return true;
 }
@@ -244,7 +274,7 @@ bool HeldInputs::resume(engine::Value& value, bool may_be_the_same) {
 void HeldInputs::look_at(std::size_t index) {
   if (index >= unabandoned_.size()) return;
   Held& input = *unabandoned_[index];
-  if (input.storage && holders(*input.storage.unsafeGetStorageImpl()) > 1) return;
+  if (input.storage && holders(*input.impl()) > 1) return;
   input.abandoned_bytes = input.storage ? input.bytes : input.copied.size();
   abandoned_bytes_ += input.abandoned_bytes;
   bytes_ever_abandoned_ += input.abandoned_bytes;
@@ -269,7 +299,7 @@ Bytes HeldInputs::count_abandoned() {
 void HeldInputs::rewatch() {
   for (const c10::StorageImpl* storage : take_spent_watches(device_.id())) {
     if (const engine::Value* value = find(storage)) {
-      watch_writes(*held(*value).storage.unsafeGetStorageImpl());
+      watch_writes(*held(*value).impl());
     }
   }
 }
@@ -287,10 +317,10 @@ void HeldInputs::copy(engine::Value& value, ByteRange range) {
   input.copied = range;
   copied_bytes_ += range.size();
   if (!input.findable && device_.id().is_cpu()) {
-    engine::Value*& last = last_copies_[input.storage.unsafeGetStorageImpl()];
+    engine::Value*& last = last_copies_[input.impl()];
     if (last != nullptr) held(*last).copy_of = nullptr;
     last = &value;
-    input.copy_of = input.storage.unsafeGetStorageImpl();
+    input.copy_of = input.impl();
   }
   input.let_go();
 }
@@ -298,13 +328,13 @@ void HeldInputs::copy(engine::Value& value, ByteRange range) {
 c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reader) {
   const Held& input = held(value);
   TORCH_CHECK(!input.suspension, "torch_dtr cannot recompute a result of ", reader,
-              input.suspension->is_waiting()
+              input.suspension->awaited != nullptr
                   ? ": it needs weights that FSDP2 has not gathered, as this is not the backward "
                     "pass of their block. Let the block's output take part in that backward pass"
                   : ": its weights, which FSDP2 shards, have changed since the forward pass. Call "
                     "backward() before you change them",
               ", or run that forward pass under torch_dtr.paused().");
-  c10::StorageImpl* storage = input.storage.unsafeGetStorageImpl();
+  c10::StorageImpl* storage = input.impl();
   if (!is_intact(input) || (storage != nullptr && input.full_digest && !is_raced(storage) &&
                             input.full_digest != input.digest_in_place())) {
     note_changed_unseen(*storage);
@@ -326,8 +356,7 @@ std::size_t HeldInputs::digest_of_copy(const engine::Value& value) {
 
 const c10::DataPtr& HeldInputs::buffer(const engine::Value& value) {
   const Held& input = held(value);
-  return input.storage ? input.storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()
-                       : input.copy;
+  return input.storage ? input.impl()->_mutable_data_ptr_no_checks() : input.copy;
 }
 
 bool HeldInputs::was_read_as_trained_leaf(const engine::Value& value) {
@@ -343,7 +372,7 @@ const c10::Storage& HeldInputs::storage_of(const engine::Value& value) {
 Bytes HeldInputs::bytes_held_for_history(const engine::Value& value) {
   const Held& input = held(value);
   if (!input.storage) return input.copied.size();
-  return holders(*input.storage.unsafeGetStorageImpl()) == 1 ? input.bytes : 0;
+  return holders(*input.impl()) == 1 ? input.bytes : 0;
 }
 
 }  // namespace dtr::checkpoint_tensor

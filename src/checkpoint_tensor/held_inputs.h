@@ -18,7 +18,6 @@
 
 #include "checkpoint_tensor/byte_range.h"
 #include "checkpoint_tensor/exposure.h"
-#include "checkpoint_tensor/suspended_inputs.h"
 #include "device/device.h"
 #include "device/storage_map.h"
 #include "engine/engine.h"
@@ -61,11 +60,18 @@ class HeldInputs {
   bool is_raced(const c10::StorageImpl* storage) const { return raced_.contains(storage); }
 
   // See Note [Suspended weights]. Until it is resumed, the value can be neither found nor read.
-  // REQUIRES: it can be found.
-  void suspend(engine::Value& value);
+  // `dependents` has the ids of all operators that descend from it. REQUIRES: it can be found, and
+  // no other value waits for its storage.
+  void suspend(engine::Value& value, std::vector<std::uint64_t> dependents);
   // False if the bytes have changed, so that the value stays unreadable. REQUIRES: it is suspended.
   bool resume(engine::Value& value, bool may_be_the_same);
-  const SuspendedInputs& suspended() const { return suspended_; }
+  // The suspended value that waits for this storage to be filled again, or null.
+  engine::Value* find_waiting(const c10::StorageImpl* storage) const;
+  // Whether the operator descends from a suspended value. Inputs that are resident are no excuse,
+  // as a replay may evict them.
+  bool is_blocked(const engine::Operator& op) const {
+    return !blocked_.empty() && blocked_.count(op.id) != 0;
+  }
 
   // The value's bytes, for a replay of `reader`. Throws if they are no longer the recorded ones.
   c10::Storage view(const engine::Value& value, std::string_view reader);
@@ -109,7 +115,8 @@ class HeldInputs {
   // Storages that one thread reads and another writes. That write may outlast our look at the
   // bytes, so they are not checked: as in plain PyTorch, a reader sees some of each state.
   device::StorageSet raced_;
-  SuspendedInputs suspended_;
+  ska::flat_hash_map<const c10::StorageImpl*, engine::Value*> waiting_;
+  ska::flat_hash_map<std::uint64_t, int> blocked_;  // Counts the suspensions, by operator.
   Bytes copied_bytes_ = 0;
   Bytes abandoned_bytes_ = 0;
   Bytes bytes_ever_abandoned_ = 0;

@@ -25,6 +25,8 @@ bool find_dependents(std::vector<engine::Value*> sources, std::size_t most,
                      std::vector<engine::Value*>& found);
 // With those that depend on them through live values, oldest first.
 std::vector<engine::Value*> all_live_dependents(std::vector<engine::Value*> sources);
+// The ids of all operators that descend from the value.
+std::vector<std::uint64_t> all_dependent_operators(engine::Value& source);
 
 // Whether recomputing the value takes a buffer that is larger than all other live values together.
 // Evicting such a value lowers no peak, and its replay may raise one:

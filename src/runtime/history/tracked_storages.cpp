@@ -61,8 +61,7 @@ void TrackedStorages::keep_all(const std::vector<engine::Value*>& values, Verdic
     CheckpointStorage* const storage = reference.get();
     if (storage == nullptr) continue;
     const engine::Value* value = storage->value;
-    if (value == nullptr || (value->needs_replay() && held_.suspended().blocks(*value->producer)))
-      continue;
+    if (value == nullptr || (value->needs_replay() && held_.is_blocked(*value->producer))) continue;
     keep(*storage, reason);
   }
 }

@@ -37,7 +37,7 @@ class Replayer final : public engine::Kernels {
 
   bool replay(const engine::Operator& op, std::span<const engine::ReplayOutput> outputs,
               const engine::TiledRun* tiles) override;
-  bool may_rerun(const engine::Operator& op) override { return !held_.suspended().blocks(op); }
+  bool may_rerun(const engine::Operator& op) override { return !held_.is_blocked(op); }
   void surrender(engine::Value& value) override { storages_.hand_over_in_place(value); }
 
   void check_may_replay(const engine::Operator& op);

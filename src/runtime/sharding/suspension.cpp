@@ -45,9 +45,8 @@ void Suspension::suspend(Storages weights, Storages shards) {
   if (!kernels_.await_replays(weights)) return;
   for (const c10::StorageImpl* weight : weights) {
     Value* value = held_.find_intact(weight);
-    if (value != nullptr && writes_.is_unwritten(weight) &&
-        held_.suspended().find(weight) == nullptr)
-      held_.suspend(*value);
+    if (value != nullptr && writes_.is_unwritten(weight) && held_.find_waiting(weight) == nullptr)
+      held_.suspend(*value, all_dependent_operators(*value));
   }
 }
 
@@ -55,7 +54,7 @@ void Suspension::resume(Storages weights, Storages shards, bool may_be_the_same)
   may_be_the_same = may_be_the_same && are_unwritten(shards);
   std::vector<Value*> changed;
   for (const c10::StorageImpl* weight : weights) {
-    Value* value = held_.suspended().find(weight);
+    Value* value = held_.find_waiting(weight);
     if (value != nullptr && !held_.resume(*value, may_be_the_same)) changed.push_back(value);
   }
   // What was computed from them must never be evicted again.
