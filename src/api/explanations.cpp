@@ -93,7 +93,7 @@ void note_optimized_weight(const at::Tensor& weight, int states, bool is_trained
 void note_gradient(const at::Tensor& gradient) {
   const locking::Lock lock;
   if (c10::StorageImpl* storage = plain_storage_of(gradient))
-    Process::get(lock).origins.note(*storage, {runtime::MemoryKind::kGradients});
+    Process::get(lock).origins.note(*storage) = {runtime::MemoryKind::kGradients};
 }
 
 void note_optimizer_state(const at::Tensor& state) {

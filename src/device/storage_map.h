@@ -37,6 +37,12 @@ class StorageMap {
   }
   bool contains(const c10::StorageImpl* storage) const { return find(storage) != nullptr; }
 
+  // Makes an empty note if there is none, which takes longer than insert. Valid as that of find.
+  Note& note(c10::StorageImpl& storage) {
+    if (!contains(&storage)) insert(storage);
+    return *find(&storage);
+  }
+
   void erase(const c10::StorageImpl* storage) {
     file_all();
     entries_.erase(storage);

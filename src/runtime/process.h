@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/diagnosis/origins.h"
+#include "runtime/diagnosis/attribution.h"
 #include "runtime/history/roles.h"
 #include "runtime/inputs/writes.h"
 #include "runtime/offloading/allowed_tensors.h"

@@ -71,7 +71,7 @@ TEST_CASE_METHOD(Rig, "census: it lists weights, activations that stay, and evic
   const at::Tensor y = doubled(weight);
   roles.note(*storage_of(weight)).is_weight = true;
   for (const at::Tensor& one : {weight, paused})
-    origins.note(*storage_of(one), {.reason = Verdict::kPaused});
+    origins.note(*storage_of(one)) = {.reason = Verdict::kPaused};
   const Snapshot now = census.take();
   std::map<std::string, Bytes> sums;
   for (const auto& holding : census.explain(now, now.in_use, *scope).holdings)

@@ -24,8 +24,8 @@ void Attribution::note_results(const Call& call, const Circumstances& at, const 
       advisor_.note_result(result.bytes, result.product_rows);
     if (reason == Verdict::kRecorded || result.bytes < kLeastBytesWorthNoting) return;
     // A custom operator may return a storage that is older than the call.
-    call.info.is_builtin ? origins_.insert(*result.storage, origin_of(call, reason))
-                         : origins_.note(*result.storage, origin_of(call, reason));
+    if (!call.info.is_builtin) origins_.erase(result.storage);
+    origins_.insert(*result.storage, origin_of(call, reason));
   };
   for (const NewResult& result : found.trackable) note(result, verdict);
   for (const NewResult& result : found.others) {
@@ -39,7 +39,7 @@ void Attribution::note_turned_plain(CheckpointStorage& storage, const engine::Va
                                     Verdict reason) {
   if (reason == Verdict::kGradient) return origins_.insert(storage, {MemoryKind::kGradients});
   if (value.producer != nullptr)
-    origins_.note(storage, {.module = replay::Recipe::of(*value.producer).module});
+    origins_.note(storage) = {.module = replay::Recipe::of(*value.producer).module};
   Origin* origin = origins_.find(&storage);
   // A constant stays for the reason that it could not be recomputed, unless there is a better one.
   if (origin == nullptr || (value.producer == nullptr && reason == Verdict::kKept)) return;

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "runtime/diagnosis/advisor.h"
-#include "runtime/diagnosis/origins.h"
 #include "runtime/history/new_results.h"
 
 namespace dtr::runtime {
+
+// Where the plain storages came from that have no role. It is of all devices, and keeps none alive.
+using Origins = device::StorageMap<Origin>;
 
 class Attribution {
  public:

@@ -8,7 +8,7 @@
 #include <dtr/explanation.h>
 
 #include "checkpoint_tensor/held_inputs.h"
-#include "runtime/diagnosis/origins.h"
+#include "runtime/diagnosis/attribution.h"
 #include "runtime/history/roles.h"
 #include "runtime/scope/scopes.h"
 

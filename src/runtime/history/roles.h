@@ -22,12 +22,6 @@ struct Role {
 
 class Roles : public device::StorageMap<Role> {
  public:
-  // Makes an entry if there is none. It is valid until the next change.
-  Role& note(c10::StorageImpl& storage) {
-    if (!contains(&storage)) insert(storage);
-    return *find(&storage);
-  }
-
   bool is_named_weight(const c10::StorageImpl* storage) const {
     const Role* role = find(storage);
     return role != nullptr && role->is_weight;
