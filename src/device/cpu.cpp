@@ -3,7 +3,6 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <cstring>
-#include <random>
 
 #include "device/host_memory.h"
 #include "device/system_memory.h"
@@ -110,16 +109,6 @@ class Cpu final : public Device, public c10::Allocator {
     c10::DataPtr buffer = allocate(padding + bytes);
     if (bytes > 0) std::memcpy(static_cast<char*>(buffer.get()) + padding, source, bytes);
     return buffer;
-  }
-
-  // Reading the clock twice is felt by the shortest operators, so only a sample of them is timed.
-  Timer start_timer(const cost::CallStatistics::Entry& known) override {
-    constexpr Nanos kShort = 10'000;
-    constexpr unsigned kOneIn = 8;
-    // At random, as a stride could fall on the same operators in every step.
-    thread_local std::minstd_rand dice;  // NOLINT(cert-msc32-c,cert-msc51-cpp)
-    if (known.is_timed() && known.cost < kShort && dice() % kOneIn != 0) return {};
-    return std::chrono::steady_clock::now();
   }
 
   void lock() {

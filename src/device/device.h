@@ -6,12 +6,10 @@
 #include <dtr/stats.h>
 
 #include <atomic>
-#include <chrono>
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#include "cost/call_statistics.h"
 #include "engine/types.h"
 #include "locking/lock.h"
 
@@ -31,11 +29,8 @@ class Gate {
   virtual void withdraw(const locking::LockProof& lock, Bytes least) = 0;
 };
 
-// When a kernel began that runs in the calling thread. Empty if it is not timed.
-using Timer = std::optional<std::chrono::steady_clock::time_point>;
-
 // Every allocation makes a claim first, which makes the limit exact. The count is thread-safe. For
-// all else but lock_for_allocation and start_timer, callers hold the runtime's lock.
+// all else but lock_for_allocation, callers hold the runtime's lock.
 class Device {
  public:
   // An accelerator's allocator frees without telling us, so there the count is read from it.
@@ -124,10 +119,6 @@ class Device {
   // A captured graph writes this storage whenever it is launched, and nothing tells us when.
   virtual void note_graph_write(c10::StorageImpl& /*storage*/) {}
   virtual bool is_written_by_graph(const c10::StorageImpl& /*storage*/) const { return false; }
-
-  // The device decides, by what is known of the call, whether timing it is worth the time. An
-  // accelerator's kernels take a Stopwatch instead.
-  virtual Timer start_timer(const cost::CallStatistics::Entry& /*known*/) { return {}; }
 
  protected:
   // For bytes that exist already. May ask the gate.

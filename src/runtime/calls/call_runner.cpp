@@ -49,10 +49,9 @@ std::optional<engine::Nanos> CallRunner::try_to_run(OpenCall& open) {
   // 3. Run PyTorch's kernel, without the lock. An allocation that would pass the limit comes back
   // to Limiter::admit, by way of the device's allocator, and that evicts.
   Recording* const recording_or_null = recording ? &*recording : nullptr;
-  FirstRun run =
-      inputs.choose_way() == engine::Way::kWhole
-          ? run_whole(call, open.at, recording_or_null, parts_.device, parts_.scopes.settings())
-          : run_by_rows(open, inputs, recording_or_null, replayer_);
+  FirstRun run = inputs.choose_way() == engine::Way::kWhole
+                     ? run_whole(call, open.at, recording_or_null, parts_.scopes.settings())
+                     : run_by_rows(open, inputs, recording_or_null, replayer_);
 
   // 4. Turn the results into checkpoint tensors, if the verdict still allows it.
   const engine::Nanos cost = finisher_.finish(open, inputs, recording_or_null, run);

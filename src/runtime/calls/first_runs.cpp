@@ -66,7 +66,7 @@ TileChain::Input plain_input(const Argument& argument, c10::Device device) {
 }  // namespace
 
 FirstRun run_whole(Call& call, const Circumstances& at, Recording* recording,
-                   device::Device& device, const Settings& settings) {
+                   const Settings& settings) {
   using checkpoint_tensor::KernelScope;
   using replay::RunningConvolution;
   const OperatorInfo& info = call.info;
@@ -85,14 +85,16 @@ FirstRun run_whole(Call& call, const Circumstances& at, Recording* recording,
   }
   FirstRun run;
   std::optional<device::Stopwatch> stopwatch;
-  if (at.takes_stopwatch && at.stream) stopwatch.emplace(*at.stream);
-  const device::Timer start = device.start_timer(at.known);
+  if (at.is_timed && at.stream) stopwatch.emplace(*at.stream);
+  using Clock = std::chrono::steady_clock;
+  const bool is_timed_by_host = at.is_timed && !at.stream;
+  const Clock::time_point start = is_timed_by_host ? Clock::now() : Clock::time_point();
   // A custom operator may have meant to catch a refusal.
   const auto tolerated =
       info.is_builtin ? KernelScope::Shortage::kOfDevice : KernelScope::Shortage::kRefusal;
   run.fell_back = KernelScope(info.name, info.trusted, recording != nullptr)
                       .run([&] { run.results = call.kernel(nullptr); }, tolerated);
-  if (start) run.time = std::chrono::nanoseconds(std::chrono::steady_clock::now() - *start).count();
+  if (is_timed_by_host) run.time = std::chrono::nanoseconds(Clock::now() - start).count();
   if (stopwatch) run.laps = stopwatch->stop();
 
   // Most custom operators draw nothing, and their replays should leave the default generator alone.

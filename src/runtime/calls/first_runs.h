@@ -9,7 +9,7 @@
 namespace dtr::runtime {
 
 FirstRun run_whole(Call& call, const Circumstances& at, Recording* recording,
-                   device::Device& device, const Settings& settings);
+                   const Settings& settings);
 // In the way that the engine has chosen: by tiles, or with its results born evicted.
 FirstRun run_by_rows(OpenCall& open, LockedInputs& inputs, Recording* recording,
                      Replayer& replayer);

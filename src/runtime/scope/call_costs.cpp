@@ -2,6 +2,8 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include <random>
+
 #include "replay/recipe.h"
 
 namespace dtr::runtime {
@@ -60,6 +62,15 @@ std::uint64_t with_direction(std::uint64_t hash, const Call& call, c10::Device d
   return call.device_argument().value_or(device) != device ? hash + 1 : hash;
 }
 
+// Reading the clock twice is felt by the shortest operators, so only a sample of them is timed.
+bool is_worth_timing_on_cpu(const cost::CallStatistics::Entry& known) {
+  constexpr engine::Nanos kShort = 10'000;
+  constexpr unsigned kOneIn = 8;
+  // At random, as a stride could fall on the same operators in every step.
+  thread_local std::minstd_rand dice;  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  return !known.is_timed() || known.cost >= kShort || dice() % kOneIn == 0;
+}
+
 }  // namespace
 
 void CallCosts::look_up(const Call& call, Circumstances& at) const {
@@ -67,10 +78,11 @@ void CallCosts::look_up(const Call& call, Circumstances& at) const {
   at.signature =
       with_direction(signature_of(call.info, call.tensors, call.values), call, at.device);
   at.known = statistics_.find(at.signature);
+  if (at.device.is_cpu()) at.is_timed = is_worth_timing_on_cpu(at.known);
   if (!at.stream || at.known.is_timed()) return;
   at.family = with_direction(family_of(call.info, call.tensors, call.values), call, at.device);
   // A first call is not timed: it sets libraries up, and its shapes may never come again.
-  at.takes_stopwatch = !at.capturing && at.known.calls > 0 && calibration_.wants_timing(at.family);
+  at.is_timed = !at.capturing && at.known.calls > 0 && calibration_.wants_timing(at.family);
 }
 
 cost::Estimate CallCosts::estimate(const Call& call, const Circumstances& at,

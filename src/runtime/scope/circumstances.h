@@ -27,10 +27,9 @@ struct Circumstances {
   bool causal = false;  // For attention.
   std::uint64_t signature = 0;
   cost::CallStatistics::Entry known;  // Of earlier calls with that signature.
-  // See Note [Costs on an accelerator]. Both are unset on other devices, and once the cost is
-  // known.
+  bool is_timed = false;
+  // See Note [Costs on an accelerator]. 0 on other devices, and once the cost is known.
   std::uint64_t family = 0;
-  bool takes_stopwatch = false;
 };
 
 // Whether the operator, or a graph that is being captured, uses the arguments after the call.
