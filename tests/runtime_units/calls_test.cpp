@@ -66,7 +66,7 @@ TEST_CASE_METHOD(CallRig, "calls: a recorded one is timed, and replays to the sa
   CHECK(statistics.find(signature).timings == 1);
   CHECK(storages.evict_all() == 1);
   CHECK(read(sine.stack[0].toTensor()) == first_of(x.sin()));
-  CHECK(scope->replays[""].count == 1);
+  CHECK(scope->replays[""].operators == 1);
 }
 
 TEST_CASE_METHOD(CallRig,

@@ -95,8 +95,9 @@ TEST_CASE_METHOD(Rig,
   CHECK(slowdown.lost() == op.cost);
   op.has_run = false;
   costs.learn_from_replay(op, 7 * op.cost, /*is_tiled=*/true);
-  const Scope::Replays& counted = scope->replays[""];
-  CHECK((counted.count == 2 && counted.tiled == 1 && counted.time == 50 * op.cost));
+  const Explanation::Recomputation& counted = scope->replays[""];
+  CHECK((counted.operators == 2 && counted.tiled_operators == 1));
+  CHECK(counted.seconds == Approx(engine::to_seconds(50 * op.cost)));
   CHECK(slowdown.lost() == op.cost);
 }
 

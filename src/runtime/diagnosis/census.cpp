@@ -117,9 +117,7 @@ Explanation Census::explain(const Snapshot& snapshot, Bytes peak, const Scope& s
   if (left > 0) explanation.holdings.push_back({.kind = "other", .bytes = left});
   std::ranges::stable_sort(explanation.holdings, std::greater(), &Explanation::Holding::bytes);
   for (const auto& [module, replays] : scope.replays) {
-    explanation.recomputed.push_back({std::string(module), replays.count,
-                                      engine::to_seconds(replays.time), replays.tiled,
-                                      replays.split});
+    explanation.recomputed.emplace_back(replays).module = module;
   }
   std::ranges::stable_sort(explanation.recomputed, std::greater(),
                            &Explanation::Recomputation::seconds);

@@ -119,7 +119,7 @@ engine::Nanos CallCosts::calibrated_cost(const Call& call, const Circumstances& 
 }
 
 void CallCosts::count_split_call(std::string_view module) {
-  scopes_.for_each_counting([&](Scope& scope) { ++scope.replays[module].split; });
+  scopes_.for_each_counting([&](Scope& scope) { ++scope.replays[module].split_operators; });
 }
 
 engine::Nanos CallCosts::learn(const Call& call, const Circumstances& at, FirstRun& run,
@@ -159,17 +159,17 @@ void CallCosts::learn_from_replay(const engine::Operator& op, engine::Nanos host
   }
   scopes_.unreported().recompute_seconds += engine::to_seconds(time);
   scopes_.for_each_counting([&](Scope& scope) {
-    Scope::Replays& replays = scope.replays[recipe.module];
-    ++replays.count;
-    replays.time += time;
-    replays.tiled += is_tiled ? 1 : 0;
+    Explanation::Recomputation& replays = scope.replays[recipe.module];
+    ++replays.operators;
+    replays.seconds += engine::to_seconds(time);
+    replays.tiled_operators += is_tiled ? 1 : 0;
   });
   // The lesser, because the process may have been paused during the first run or during this one.
   slowdown_.add_replay(op.id, std::min(time, op.cost));
 }
 
 void CallCosts::count_tiled_call(std::string_view module) {
-  scopes_.for_each_counting([&](Scope& scope) { ++scope.replays[module].tiled; });
+  scopes_.for_each_counting([&](Scope& scope) { ++scope.replays[module].tiled_operators; });
 }
 
 }  // namespace dtr::runtime

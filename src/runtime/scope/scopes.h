@@ -1,5 +1,6 @@
 #pragma once
 
+#include <dtr/explanation.h>
 #include <dtr/stats.h>
 
 #include <exception>
@@ -36,14 +37,8 @@ struct Scope {
   std::int64_t unfinished_backward_passes = 0;        // When that log began.
   int exceptions = std::uncaught_exceptions();        // When the scope was made.
   // For its explanation.
-  struct Replays {
-    std::int64_t count = 0;
-    engine::Nanos time = 0;
-    std::int64_t tiled = 0;  // First runs too.
-    std::int64_t split = 0;  // First runs only.
-  };
   std::shared_ptr<const Snapshot> snapshot;
-  std::unordered_map<std::string_view, Replays> replays;  // By module.
+  std::unordered_map<std::string_view, Explanation::Recomputation> replays;  // By module.
   // Made by dtr::checkpoint. While it lingers, operators on checkpoint tensors are still recorded.
   bool manual = false;
   bool open = false;
