@@ -59,7 +59,7 @@ Runtime& Runtime::get(const LockProof& lock, c10::Device device) {
   }
   DTR_REQUIRE(runtime_count < kMaxRuntimes);
   auto* runtime = new Runtime(device.is_cpu()    ? device::cpu()
-                              : device.is_meta() ? device::meta()
+                              : device.is_meta() ? device::Meta::instance()
                                                  : *new device::Accelerator(device),
                               Process::get(lock));
   runtimes[runtime_count] = runtime;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/card/tenants.h"
+#include "runtime/history/dependents.h"
 #include "runtime/limit/limiter.h"
 
 namespace dtr::runtime {
@@ -15,8 +16,25 @@ class Buffers final : public engine::Memory {
 
  private:
   Bytes bytes_in_use() override { return device_.bytes_in_use(); }
-  bool may_evict(const engine::Value& value) override;
-  void free(engine::Value& value) override;
+
+  bool may_evict(const engine::Value& value) override {
+    // A holder that is none of our tensors could read the storage unseen.
+    const CheckpointStorage* storage = Slot::of(value).storage();
+    if (storage != nullptr &&
+        std::cmp_greater(checkpoint_tensor::holders<c10::StorageImpl>(*storage),
+                         storage->tensors.load())) {
+      return false;
+    }
+    return !limiter_.is_raised() ||
+           !costs_more_memory_than_it_frees(value, engine_.residency().recomputable_bytes());
+  }
+
+  void free(engine::Value& value) override {
+    Slot::of(value).buffer() = c10::DataPtr(nullptr, device_.id());
+    ledger_.on_freed(value.bytes);
+    if (value.offloading.replays_wait) slowdown_.blame_replays_for(Slot::of(value).last_wait);
+  }
+
   void on_new_buffer(engine::Value& value) override { tenants_.note(value); }
 
   const engine::Engine& engine_;
