@@ -12,19 +12,14 @@
 #include "runtime/scope/autograd_clock.h"
 
 namespace dtr {
-namespace {
 
-runtime::CheckpointStorage* offloadable_storage_of(const at::Tensor& tensor) {
-  auto* storage = runtime::CheckpointStorage::tracked(checkpoint_tensor::peek_storage(tensor));
-  return storage != nullptr && storage->value.load()->is_offloadable() ? storage : nullptr;
-}
-
-}  // namespace
+using checkpoint_tensor::CheckpointStorage;
+using checkpoint_tensor::peek_storage;
 
 void offload(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     const locking::Lock lock;
-    if (auto* storage = checkpoint_tensor::peek_storage(tensor))
+    if (auto* storage = peek_storage(tensor))
       runtime::Process::get(lock).exposures.forget_addressed(*storage);
   }
   internal::keep_offloading(tensors);
@@ -59,7 +54,7 @@ bool internal::offloads_models() {
 
 bool internal::is_offloadable(const at::Tensor& tensor) {
   const locking::Lock lock;
-  return offloadable_storage_of(tensor) != nullptr;
+  return CheckpointStorage::offloadable(peek_storage(tensor)) != nullptr;
 }
 
 bool internal::disallow_offloading(const at::Tensor& tensor) {
@@ -92,7 +87,7 @@ void internal::copy_out_of_file(const c10::Storage& storage) {
 
 std::optional<c10::Storage> internal::view_on_host(const at::Tensor& tensor) {
   const locking::Lock lock;
-  runtime::CheckpointStorage* storage = offloadable_storage_of(tensor);
+  CheckpointStorage* storage = CheckpointStorage::offloadable(peek_storage(tensor));
   if (storage == nullptr) return std::nullopt;
   c10::DataPtr bytes =
       runtime::Runtime::get(lock, storage->device()).loans().view_on_host(*storage);

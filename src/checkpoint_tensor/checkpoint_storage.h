@@ -48,6 +48,11 @@ class CheckpointStorage final : public c10::StorageImpl {
     return ours != nullptr && ours->value != nullptr ? ours : nullptr;
   }
 
+  // Null unless it is tracked as an offloadable constant. REQUIRES: the lock is held.
+  static CheckpointStorage* offloadable(c10::StorageImpl* storage) {
+    CheckpointStorage* ours = tracked(storage);
+    return ours != nullptr && ours->value.load()->is_offloadable() ? ours : nullptr;
+  }
   // Null unless the storage is tracked or may be again, so that its tensors must be ours.
   static CheckpointStorage* guarded(c10::StorageImpl* storage) {
     CheckpointStorage* ours = from(storage);

@@ -33,9 +33,7 @@ struct Argument {
   CheckpointStorage* tracked() const { return CheckpointStorage::tracked(storage()); }
   // These two need the lock.
   bool is_recomputable() const { return tracked() != nullptr && !is_offloadable(); }
-  bool is_offloadable() const {
-    return tracked() != nullptr && tracked()->value.load()->is_offloadable();
-  }
+  bool is_offloadable() const { return CheckpointStorage::offloadable(storage()) != nullptr; }
   bool is_on(c10::Device device) const {
     return storage() != nullptr && storage()->device() == device;
   }

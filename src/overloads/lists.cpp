@@ -82,9 +82,8 @@ Pieces divide(const locking::Lock& lock, const OperatorInfo& info, Values values
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     are_ordinary = are_ordinary && operators::is_ordinary(impl);
     const auto* storage =
-        runtime::CheckpointStorage::tracked(checkpoint_tensor::peek_storage(impl));
+        runtime::CheckpointStorage::offloadable(checkpoint_tensor::peek_storage(impl));
     if (storage == nullptr || place.element == replay::Place::kWhole ||
-        !storage->value.load()->is_offloadable() ||
         !counted.emplace(place.element, storage).second) {
       return;
     }
