@@ -19,7 +19,7 @@ using checkpoint_tensor::peek_storage;
 void note_address_taken(const c10::Storage& storage) {
   if (!storage || checkpoint_tensor::KernelScope::active()) return;
   const locking::Lock lock;
-  runtime::Process::get(lock).exposures.note_addressed(*storage.unsafeGetStorageImpl());
+  runtime::Process::get(lock).exposures.addressed.insert(*storage.unsafeGetStorageImpl());
   if (runtime::Runtime::any_active())
     before_address_leaves(runtime::Process::get(lock).writes, *storage.unsafeGetStorageImpl());
 }
@@ -27,7 +27,7 @@ void note_address_taken(const c10::Storage& storage) {
 bool is_address_taken(const at::Tensor& tensor) {
   const c10::StorageImpl* storage = peek_storage(tensor);
   const locking::Lock lock;
-  return storage != nullptr && runtime::Process::get(lock).exposures.is_addressed(*storage);
+  return storage != nullptr && runtime::Process::get(lock).exposures.addressed.contains(storage);
 }
 
 void before_export(const at::Tensor& tensor, bool waits) {
@@ -38,7 +38,7 @@ void before_export(const at::Tensor& tensor, bool waits) {
   std::optional<c10::Stream> stream;
   {
     const locking::Lock lock;
-    runtime::Process::get(lock).exposures.note_exposed(*storage);
+    runtime::Process::get(lock).exposures.exposed.insert(*storage);
     if (runtime::Runtime::any_active())
       before_address_leaves(runtime::Process::get(lock).writes, *storage);
     if (was_ours && waits) {
@@ -56,7 +56,7 @@ void before_export(const at::Tensor& tensor, bool waits) {
 void note_exposed(const at::Tensor& tensor) {
   c10::StorageImpl* storage = peek_storage(tensor);
   const locking::Lock lock;
-  if (storage != nullptr) runtime::Process::get(lock).exposures.note_exposed(*storage);
+  if (storage != nullptr) runtime::Process::get(lock).exposures.exposed.insert(*storage);
 }
 
 MemorySpan find_memory_span(const at::Tensor& tensor) {

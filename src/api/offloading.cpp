@@ -20,7 +20,7 @@ void offload(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& tensor : tensors) {
     const locking::Lock lock;
     if (auto* storage = peek_storage(tensor))
-      runtime::Process::get(lock).exposures.forget_addressed(*storage);
+      runtime::Process::get(lock).exposures.addressed.erase(storage);
   }
   internal::keep_offloading(tensors);
 }

@@ -14,29 +14,30 @@ const at::MapAllocator* mapping_of(c10::StorageImpl& storage) {
   return at::MapAllocator::fromDataPtr(whole_storage_of(storage)._mutable_data_ptr_no_checks());
 }
 
-bool is_loaded_weight(const at::TensorBase& tensor, Reading reading) {
+bool is_loaded_weight(const at::TensorBase& tensor, bool may_be_a_weight) {
   if (!is_in_private_mapping(*peek_storage(tensor))) return false;
-  return reading.may_be_a_weight || is_trained_leaf(tensor);
+  return may_be_a_weight || is_trained_leaf(tensor);
 }
 
 }  // namespace
 
-bool Exposures::is_exposed(const at::TensorBase& tensor, Reading reading) const {
+bool Exposures::is_exposed(const at::TensorBase& tensor, bool is_held_in_place,
+                           bool may_be_a_weight) const {
   c10::StorageImpl* storage = peek_storage(tensor);
   if (const auto* ours = CheckpointStorage::from(storage); ours != nullptr && ours->exposed) {
     return true;
   }
-  if (exposed_.contains(storage)) return true;
+  if (exposed.contains(storage)) return true;
   // share_memory_() takes a storage's allocator away, and borrowing makes it unresizable.
   const c10::Allocator* allocator = storage->allocator();
   if (allocator != nullptr && storage->resizable()) return false;
   const bool is_allocated =
       allocator != nullptr && allocator->is_simple_data_ptr(storage->_mutable_data_ptr_no_checks());
-  if (!is_allocated && !is_loaded_weight(tensor, reading)) return true;
+  if (!is_allocated && !is_loaded_weight(tensor, may_be_a_weight)) return true;
   // numpy() also makes a storage unresizable, for good. We notice a live array by the extra
   // reference that it holds.
   const bool has_base = tensor.is_view() && !has_left_its_base(tensor);
-  return !reading.is_held_in_place && holders(*storage) > (has_base ? 2 : 1);
+  return !is_held_in_place && holders(*storage) > (has_base ? 2 : 1);
 }
 
 bool has_left_its_base(const at::TensorBase& tensor) {

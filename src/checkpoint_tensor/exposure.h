@@ -20,33 +20,17 @@
 
 namespace dtr::checkpoint_tensor {
 
-// How a call comes to read a plain tensor.
-struct Reading {
-  // Then it was not exposed when it was first held, and its further holders are autograd's.
-  bool is_held_in_place = false;
-  bool may_be_a_weight = false;  // It is an operand of a matrix product or the like.
-};
-
 // The plain storages, of all devices, that others can reach.
-class Exposures {
- public:
-  bool is_exposed(const at::TensorBase& tensor, Reading reading) const;
+struct Exposures {
+  // One that `is_held_in_place` was not exposed when it was first held, and its further holders are
+  // autograd's. One that `may_be_a_weight` is an operand of a matrix product or the like.
+  bool is_exposed(const at::TensorBase& tensor, bool is_held_in_place, bool may_be_a_weight) const;
 
-  // For a way out that leaves no trace on the storage, such as DLPack, or a write that was found
+  // By a way out that leaves no trace on the storage, such as DLPack, or a write that was found
   // out.
-  void note_exposed(c10::StorageImpl& storage) { exposed_.insert(storage); }
-  bool is_noted_as_exposed(const c10::StorageImpl& storage) const {
-    return exposed_.contains(&storage);
-  }
-
-  // Code that we know nothing of has its raw address, so the bytes must stay where they are.
-  void note_addressed(c10::StorageImpl& storage) { addressed_.insert(storage); }
-  void forget_addressed(const c10::StorageImpl& storage) { addressed_.erase(&storage); }
-  bool is_addressed(const c10::StorageImpl& storage) const { return addressed_.contains(&storage); }
-
- private:
-  device::StorageSet exposed_;
-  device::StorageSet addressed_;
+  device::StorageSet exposed;
+  // Code that we know nothing of has their raw addresses, so the bytes must stay where they are.
+  device::StorageSet addressed;
 };
 
 // Whether the tensor is a leaf that needs a gradient, or a view of one.

@@ -164,7 +164,7 @@ bool HeldInputs::is_intact(const Held& input) const {
 
 bool HeldInputs::is_exposed(const at::TensorBase& tensor, bool may_be_a_weight) const {
   const bool is_held = find(peek_storage(tensor)) != nullptr;
-  return exposures_.is_exposed(tensor, {is_held, may_be_a_weight});
+  return exposures_.is_exposed(tensor, is_held, may_be_a_weight);
 }
 
 engine::Value* HeldInputs::find(const c10::StorageImpl* storage) const {
@@ -176,7 +176,7 @@ engine::Value* HeldInputs::find_intact(const c10::StorageImpl* storage) {
   engine::Value* value = find(storage);
   if (value == nullptr || is_intact(held(*value))) return value;
   // Who wrote it once may do so again.
-  exposures_.note_exposed(*held(*value).impl());
+  exposures_.exposed.insert(*held(*value).impl());
   held(*value).stop_being_findable();
   return nullptr;
 }
@@ -238,7 +238,7 @@ void HeldInputs::note_lost(const c10::StorageImpl* storage) {
 
 void HeldInputs::note_changed_unseen(c10::StorageImpl& storage) {
   note_lost(&storage);
-  exposures_.note_exposed(storage);
+  exposures_.exposed.insert(storage);
 }
 
 void HeldInputs::suspend(engine::Value& value, std::vector<std::uint64_t> dependents) {

@@ -117,7 +117,7 @@ TEST_CASE_METHOD(OffloadingRig, "loans: a lent weight is plain until the loans e
   CHECK(loans.lend(ours(weight)));
   CHECK((value_of(weight) == nullptr && first_of(weight) == 3));
   CHECK_FALSE(loans.lend(ours(doubled(filled(1)))));
-  exposures.forget_addressed(ours(weight));  // This test is native code, which may keep an address.
+  exposures.addressed.erase(&ours(weight));  // This test is native code, which may keep an address.
   offloadables.convert_all_allowed();
   CHECK(value_of(weight) != nullptr);
 }

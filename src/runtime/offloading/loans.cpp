@@ -52,7 +52,7 @@ bool Loans::lend(CheckpointStorage& storage) {
   }
   if (storage.becomes_offloadable != Offloadable::kAfterLoans) return false;
   note_borrower(storage);
-  if (checkpoint_tensor::is_asked_by_foreign_code()) exposures_.note_addressed(storage);
+  if (checkpoint_tensor::is_asked_by_foreign_code()) exposures_.addressed.insert(storage);
   engine::Value* value = storage.value;
   if (value == nullptr) return true;
 

@@ -190,7 +190,7 @@ Offloadables::LeftPlain Offloadables::count_left_plain() const {
       left.by_threads += bytes;
     } else if (is_shared(*storage, tensors)) {
       left.shared += bytes;
-    } else if (exposures_.is_addressed(*storage)) {
+    } else if (exposures_.addressed.contains(storage)) {
       left.addressed += bytes;
     } else {
       left.until_loans_end += bytes;
@@ -207,7 +207,7 @@ CheckpointStorage* Offloadables::convert_storage_of(Tensors tensors) {
   // If it is a mapping of a damaged file, it goes back to being offloaded, so that every use of it
   // fails. Whoever has its address has nothing left to lose.
   auto damaged = transfer::find_damaged_copy(old._mutable_data_ptr_no_checks());
-  if (damaged) exposures_.forget_addressed(old);
+  if (damaged) exposures_.addressed.erase(&old);
   if (!is_used_only_through(old, tensors)) {
     if (damaged) damaged->view_on_host();  // Throws.
     return nullptr;
@@ -235,7 +235,7 @@ bool Offloadables::is_used_only_through(c10::StorageImpl& storage, Tensors tenso
   };
   if (!std::ranges::all_of(tensors, lies_in_it) || kernels_.is_using(storage) ||
       device_.is_written_by_graph(storage) || is_shared(storage, tensors) ||
-      exposures_.is_addressed(storage)) {
+      exposures_.addressed.contains(&storage)) {
     return false;
   }
   const CheckpointStorage* ours = CheckpointStorage::from(&storage);
@@ -310,7 +310,7 @@ void Offloadables::convert_in_place(c10::TensorImpl& tensor) {
 
 // Whether anything but these tensors can reach the bytes. Guarded tensors may be left out.
 bool Offloadables::is_shared(c10::StorageImpl& storage, Tensors tensors) const {
-  if (exposures_.is_noted_as_exposed(storage)) return true;
+  if (exposures_.exposed.contains(&storage)) return true;
   const CheckpointStorage* ours = CheckpointStorage::from(&storage);
   if (ours == nullptr)
     return &typeid(storage) != &typeid(c10::StorageImpl) || holders(storage) != tensors.size();
