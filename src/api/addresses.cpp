@@ -19,9 +19,10 @@ using checkpoint_tensor::peek_storage;
 void note_address_taken(const c10::Storage& storage) {
   if (!storage || checkpoint_tensor::KernelScope::active()) return;
   const locking::Lock lock;
-  runtime::Process::get(lock).exposures.addressed.insert(*storage.unsafeGetStorageImpl());
-  if (runtime::Runtime::any_active())
-    before_address_leaves(runtime::Process::get(lock).writes, *storage.unsafeGetStorageImpl());
+  runtime::Process& process = runtime::Process::get(lock);
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  process.exposures.addressed.insert(impl);
+  if (runtime::Runtime::any_active()) before_address_leaves(process.writes, impl);
 }
 
 bool is_address_taken(const at::Tensor& tensor) {

@@ -7,7 +7,6 @@
 
 #include "device/block_cache.h"
 #include "device/device.h"
-#include "device/storage_map.h"
 #include "device/streams.h"
 
 namespace dtr::device {
@@ -72,10 +71,6 @@ class Accelerator final : public Device {
   bool is_capturing() override { return is_capturing(backend_.getStream(id())); }
   bool is_capturing(const c10::Stream& current);
   bool has_own_uses_beside(const c10::Stream& stream) const { return own_uses_.any_beside(stream); }
-  void note_graph_write(c10::StorageImpl& storage) override { graph_writes_.insert(storage); }
-  bool is_written_by_graph(const c10::StorageImpl& storage) const override {
-    return graph_writes_.contains(&storage);
-  }
 
  private:
   bool allocator_takes_gil() override { return cache_->records_history(); }
@@ -101,7 +96,6 @@ class Accelerator final : public Device {
 
   OwnUses own_uses_;
   std::optional<c10::Stream> captured_;
-  StorageSet graph_writes_;
 };
 
 }  // namespace dtr::device

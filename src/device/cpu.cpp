@@ -115,7 +115,6 @@ class Cpu final : public Device, public c10::Allocator {
     memory_.lock();
     mutex_.lock();
   }
-
   void unlock(bool in_child) {
     mutex_.unlock();
     memory_.unlock(in_child);

@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "device/storage_map.h"
 #include "engine/types.h"
 #include "locking/lock.h"
 
@@ -117,8 +118,10 @@ class Device {
   // Whether a graph is being captured, on whatever stream.
   virtual bool is_capturing() { return false; }
   // A captured graph writes this storage whenever it is launched, and nothing tells us when.
-  virtual void note_graph_write(c10::StorageImpl& /*storage*/) {}
-  virtual bool is_written_by_graph(const c10::StorageImpl& /*storage*/) const { return false; }
+  void note_graph_write(c10::StorageImpl& storage) { graph_writes_.insert(storage); }
+  bool is_written_by_graph(const c10::StorageImpl& storage) const {
+    return graph_writes_.contains(&storage);
+  }
 
  protected:
   // For bytes that exist already. May ask the gate.
@@ -150,6 +153,7 @@ class Device {
   Bytes peak_ = 0;
   Bytes growth_ = 0;
   std::vector<Bytes> highs_;
+  StorageSet graph_writes_;
 };
 using MeteredDevice = Device;
 

@@ -58,19 +58,11 @@ void Ledger::hand_over(engine::Value& value) {
   engine_.hand_over(value);
 }
 
-engine::Value& Ledger::add_offloadable(Bytes bytes, std::unique_ptr<engine::Payload> slot) {
+engine::Value& Ledger::add_offloadable(Bytes bytes, std::unique_ptr<engine::Payload> slot,
+                                       engine::Placement placement) {
   report();
-  if (engine_.is_traced()) {
-    level_ -= bytes;
-    reported_ = level_;
-    engine_.note_untracked({}, level_);
-  }
-  return engine_.add_constant(bytes, std::move(slot), engine::Placement::kResident);
-}
-
-engine::Value& Ledger::add_offloaded(Bytes bytes, std::unique_ptr<engine::Payload> slot) {
-  report();
-  return engine_.add_constant(bytes, std::move(slot), engine::Placement::kOffloaded);
+  if (engine_.is_traced() && placement == engine::Placement::kResident) lower_level(bytes);
+  return engine_.add_constant(bytes, std::move(slot), placement);
 }
 
 bool Ledger::offload(engine::Value& value) {
@@ -97,6 +89,10 @@ void Ledger::on_freed(Bytes bytes) {
 void Ledger::on_inputs_dropped(Bytes bytes) {
   if (!engine_.is_traced() || !checkpoint_tensor::KernelScope::active()) return;
   device_.discount(bytes);
+  lower_level(bytes);
+}
+
+void Ledger::lower_level(Bytes bytes) {
   level_ -= bytes;
   reported_ = level_;
   engine_.note_untracked({}, level_);

@@ -40,10 +40,9 @@ class Ledger {
   // REQUIRES for both: the value is resident.
   void keep(engine::Value& value);
   void hand_over(engine::Value& value);
-  // The bytes exist already, and have been untracked so far.
-  engine::Value& add_offloadable(Bytes bytes, std::unique_ptr<engine::Payload> slot);
-  // One that has only its copy.
-  engine::Value& add_offloaded(Bytes bytes, std::unique_ptr<engine::Payload> slot);
+  // The bytes of a resident one exist already, and have been untracked so far.
+  engine::Value& add_offloadable(Bytes bytes, std::unique_ptr<engine::Payload> slot,
+                                 engine::Placement placement);
   // Evicts a constant, unless it is away already. Returns whether nothing but its copy is left.
   bool offload(engine::Value& value);
   bool evict(engine::Value& value);
@@ -67,6 +66,7 @@ class Ledger {
   void read(std::vector<Bytes>& highs) { level_ = device_.read(highs) - engine_.resident_bytes(); }
   void pass_over();
   void note_given_up(Bytes bytes);
+  void lower_level(Bytes bytes);
 
   engine::Engine& engine_;
   device::Device& device_;

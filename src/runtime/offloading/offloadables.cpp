@@ -278,12 +278,11 @@ void Offloadables::add_constant(CheckpointStorage& storage,
     device_.forget(storage);
     drop_later(std::exchange(slot->buffer(), c10::DataPtr(nullptr, storage.device())));
     slot->copy = std::move(only_copy);
-    storage.value = &ledger_.add_offloaded(bytes, std::move(slot));
+    storage.value = &ledger_.add_offloadable(bytes, std::move(slot), engine::Placement::kOffloaded);
     return;
   }
-  engine::Value& value = ledger_.add_offloadable(bytes, std::move(slot));
-  storage.value = &value;
-  offloader_.pass_to_stream(value, device_.current_stream());
+  storage.value = &ledger_.add_offloadable(bytes, std::move(slot), engine::Placement::kResident);
+  offloader_.pass_to_stream(*storage.value, device_.current_stream());
 }
 
 void Offloadables::convert(CheckpointStorage& storage) {

@@ -4,9 +4,6 @@
 
 namespace dtr::runtime {
 
-using checkpoint_tensor::HeldInputs;
-using checkpoint_tensor::Slot;
-
 void FlightInputs::take_buffer(const engine::Value& value) {
   taken_.emplace_back(&value, std::move(Slot::of(value).buffer()));
 }

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "checkpoint_tensor/held_inputs.h"
-#include "runtime/history/running_kernels.h"
+#include "runtime/history/tracked_storages.h"
 #include "runtime/offloading/offloader.h"
 #include "runtime/tiles/tile_chain.h"
 
