@@ -84,7 +84,8 @@ TEST_CASE_METHOD(Rig, "census: it lists weights, activations that stay, and evic
 
 TEST_CASE("advisor: it suggests no more than the device has, and else names what would help") {
   constexpr Bytes kGiB = Bytes{1} << 30;
-  const Advisor::Means means{.limit = 8 * kGiB, .capacity = 24 * kGiB, .is_accelerator = true};
+  const Settings settings{.limit = 8 * kGiB};
+  const Advisor::Means means{.settings = settings, .capacity = 24 * kGiB, .is_accelerator = true};
   CHECK(Advisor().advise({.least = 9 * kGiB, .likely = 90 * kGiB}, means).limit == 24 * kGiB);
   const auto advice = Advisor().advise(
       {.least = 30 * kGiB, .likely = 40 * kGiB, .of_model = 28 * kGiB, .movable = 20 * kGiB},

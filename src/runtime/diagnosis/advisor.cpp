@@ -45,21 +45,25 @@ Bytes to_bytes(double bytes) { return static_cast<Bytes>(std::min(bytes, 0x1p62)
 
 // Each as a sentence, if it could bring the step under `most`.
 std::string list_remedies(const Advisor::Needs& needs, const Advisor::Means& means, Bytes most) {
+  const Settings& settings = means.settings;
+  const bool offloads = settings.offloading.destination != nullptr;
   std::string text;
   if (needs.has_graph ? needs.thrashes : means.has_recomputed) {
     text +=
         " Run what needs no gradients, such as generation or a teacher, under dtr.paused(), so "
         "that it is never recomputed.";
   }
-  if (!means.offloads_models && needs.of_model > most / 4 && needs.least - needs.of_model < most) {
+  if (!settings.offloading.covers_models && needs.of_model > most / 4 &&
+      needs.least - needs.of_model < most) {
     const std::string destination = means.is_accelerator ? "\"host\"" : "folder";
     text += " Move weights, gradients and optimizer state away: dtr.budget(..., " +
-            (means.offloads ? "" : "offload=" + destination + ", ") +
+            (offloads ? "" : "offload=" + destination + ", ") +
             "offload_model=True), or in place of that last option, dtr.offload(model) and "
             "dtr.offload(optimizer).";
   }
-  const Bytes room = means.offloads ? most : most - needs.of_model;
-  if (room > 0 && means.is_exact && engine::Splitter::is_wide(needs.splittable, room)) {
+  const Bytes room = offloads ? most : most - needs.of_model;
+  if (room > 0 && settings.exact && settings.tiles &&
+      engine::Splitter::is_wide(needs.splittable, room)) {
     text += " Try exact=False, under which a product's result of " +
             engine::format_size(needs.splittable) +
             " need not be whole; the last bits may then differ from plain PyTorch's.";
@@ -96,11 +100,12 @@ Advisor::Needs Advisor::estimate(const Snapshot& now, const Situation& situation
   const bool is_in_forward = situation.phase != StepTracker::Phase::kBackward;
   const bool has_graph = situation.phase == StepTracker::Phase::kForward || !is_in_forward;
   // With exact=False, neither the logits nor any other wide result need be whole.
-  const Bytes largest_whole =
-      situation.is_exact ? largest_result_ : std::min(largest_result_, situation.limit / 8);
+  const Bytes largest_whole = situation.settings.exact
+                                  ? largest_result_
+                                  : std::min(largest_result_, situation.settings.limit / 8);
   const auto largest =
       static_cast<double>(std::max(largest_whole, situation.is_of_update ? 0 : situation.request));
-  const double logits = situation.is_exact ? static_cast<double>(most_rows_) * widest : 0;
+  const double logits = situation.settings.exact ? static_cast<double>(most_rows_) * widest : 0;
   const double working =
       std::max(largest == logits * sizeof(float) ? 0 : kResultsInUseAtOnce * largest,
                kBytesPerLogit * logits);
@@ -114,10 +119,10 @@ Advisor::Needs Advisor::estimate(const Snapshot& now, const Situation& situation
   const double activations =
       in_whole_pass(staying, kResultsInUseAtOnce) +
       std::min(kShareKeptAgainstThrashing * evictable, 2 * std::sqrt(evictable * largest));
-  const auto limit = static_cast<double>(situation.limit);
+  const auto limit = static_cast<double>(situation.settings.limit);
   const double needed_now =
       std::max(static_cast<double>(now.in_use) + static_cast<double>(situation.request), limit);
-  const bool has_been_tried = situation.limit == last_suggestion_;
+  const bool has_been_tried = situation.settings.limit == last_suggestion_;
   // Later layers may make far larger results than any so far.
   const bool is_early = share_done(is_in_forward) < kShareThatShowsTheModel;
   const double likely =
@@ -137,8 +142,9 @@ Advisor::Needs Advisor::estimate(const Snapshot& now, const Situation& situation
 Advisor::Advice Advisor::advise(const Needs& needs, const Means& means) {
   const Bytes wanted = round_up_neatly(std::max(needs.likely, needs.least));
   const Bytes all = means.capacity / unit_of(means.capacity) * unit_of(means.capacity);
-  const Bytes least = std::max(needs.least, means.offloads ? 0 : needs.of_model);
-  if (wanted > all && (least >= all || means.limit >= all - all / 16)) {
+  const Bytes least =
+      std::max(needs.least, means.settings.offloading.destination ? 0 : needs.of_model);
+  if (wanted > all && (least >= all || means.settings.limit >= all - all / 16)) {
     return {.text = "No higher limit would do, as the device has room for only " +
                     engine::format_size(means.capacity) + "." +
                     list_remedies(needs, means, means.capacity)};
@@ -150,7 +156,7 @@ Advisor::Advice Advisor::advise(const Needs& needs, const Means& means) {
   return {last_suggestion_, "Raise the limit to \"" + spell(last_suggestion_) + "\", which " +
                                 promise +
                                 ", or let the limit \"min\" find the least. Or keep this limit:" +
-                                list_remedies(needs, means, means.limit)};
+                                list_remedies(needs, means, means.settings.limit)};
 }
 
 }  // namespace dtr::runtime

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "runtime/scope/settings.h"
 #include "runtime/scope/snapshot.h"
 #include "runtime/scope/step_tracker.h"
 
@@ -16,11 +17,10 @@ namespace dtr::runtime {
 class Advisor {
  public:
   struct Situation {
-    Bytes limit;
+    const Settings& settings;
     Bytes request;       // 0 for thrashing.
     Bytes recomputable;  // Of live values, resident or not.
     StepTracker::Phase phase;
-    bool is_exact;
     bool is_of_update;  // Then the request is for state or temporaries, and for no result.
   };
   struct Needs {
@@ -33,13 +33,10 @@ class Advisor {
     bool is_guess = false;  // Too little of the model has run to know more.
   };
   struct Means {
-    Bytes limit;
+    const Settings& settings;
     Bytes capacity;
     bool is_accelerator;
-    bool offloads;
-    bool offloads_models;
     bool has_recomputed;
-    bool is_exact;
   };
   struct Advice {
     std::optional<Bytes> limit;  // A round number that the device has room for.

@@ -55,11 +55,10 @@ RefusalWriter::Draft RefusalWriter::draft(const Shortage& shortage, bool is_of_u
   Explanation explanation = census_.explain(now, now.in_use, *scopes_.governing());
   explanation.requested_bytes = shortage.bytes;
   return {describe(shortage), std::move(explanation),
-          advisor_.estimate(now, {.limit = scopes_.settings().limit,
+          advisor_.estimate(now, {.settings = scopes_.settings(),
                                   .request = shortage.bytes,
                                   .recomputable = engine_.residency().recomputable_bytes(),
                                   .phase = steps_.phase(),
-                                  .is_exact = scopes_.settings().exact,
                                   .is_of_update = is_of_update})};
 }
 
@@ -125,15 +124,11 @@ std::string RefusalWriter::describe_obstacles_to_offloading() const {
 }
 
 std::string RefusalWriter::advise(Draft& draft) {
-  const Settings& settings = scopes_.settings();
   Advisor::Advice advice = advisor_.advise(
-      draft.needs, {.limit = settings.limit,
+      draft.needs, {.settings = scopes_.settings(),
                     .capacity = device_.id().is_meta() ? engine::kNoLimit : device_.capacity(),
                     .is_accelerator = device_.current_stream().has_value(),
-                    .offloads = settings.offloading.destination != nullptr,
-                    .offloads_models = settings.offloading.covers_models,
-                    .has_recomputed = slowdown_.lost() > 0,
-                    .is_exact = settings.exact && settings.tiles});
+                    .has_recomputed = slowdown_.lost() > 0});
   draft.explanation.suggested_limit_bytes = advice.limit;
   return std::move(advice.text);
 }
