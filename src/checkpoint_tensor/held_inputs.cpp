@@ -37,6 +37,11 @@ std::size_t sample(const c10::Storage& storage) {
   return hash;
 }
 
+// Of its first bytes. 0 on an accelerator, where it would make the host wait.
+std::size_t digest_on_host(const c10::Storage& storage, std::size_t bytes) {
+  return storage.device().is_cpu() ? digest({address(storage), bytes}) : 0;
+}
+
 }  // namespace
 
 void throw_changed_unseen(std::string_view reader, bool is_late) {
@@ -103,12 +108,6 @@ class HeldInputs::Held final : public engine::Payload, public Recycled<Held> {
     if (!storage) return;
     stop_being_findable();
     drop_safely(std::exchange(storage, {}));
-  }
-
-  // 0 on an accelerator, where it would make the host wait.
-  std::size_t digest_in_place() const {
-    if (!storage.device().is_cpu()) return 0;
-    return digest({address(storage), std::min<std::size_t>(bytes, storage.nbytes())});
   }
 
   std::string_view copied_bytes() const {
@@ -217,7 +216,7 @@ void HeldInputs::hold_kept(engine::Value& value, c10::Storage storage) {
   make_findable(value);
   Held& input = held(value);
   if (!input.watched && device_.id().is_cpu() && !value.consumers.empty())
-    input.full_digest = input.digest_in_place();
+    input.full_digest = digest_on_host(input.storage, input.bytes);
 }
 
 void HeldInputs::make_findable(engine::Value& value) {
@@ -247,8 +246,8 @@ void HeldInputs::suspend(engine::Value& value, std::vector<std::uint64_t> depend
   const bool is_first = waiting_.emplace(input.impl(), &value).second;
   DTR_REQUIRE(is_first);
   for (const std::uint64_t op : dependents) ++blocked_[op];
-  input.suspension = std::make_unique<Held::Suspension>(
-      Held::Suspension{input.impl(), std::move(dependents), input.digest_in_place()});
+  input.suspension = std::make_unique<Held::Suspension>(Held::Suspension{
+      input.impl(), std::move(dependents), digest_on_host(input.storage, input.storage.nbytes())});
   input.stop_being_findable();
 }
 
@@ -262,8 +261,8 @@ bool HeldInputs::resume(engine::Value& value, bool may_be_the_same) {
   DTR_REQUIRE(input.suspension);
   if (input.version.enabled()) input.recorded_version = input.version.current_version();
   input.stop_waiting();
-  if (input.digest_in_place() != input.suspension->digest || !may_be_the_same ||
-      !is_intact(input) || find(input.impl()) != nullptr) {
+  if (digest_on_host(input.storage, input.storage.nbytes()) != input.suspension->digest ||
+      !may_be_the_same || !is_intact(input) || find(input.impl()) != nullptr) {
     return false;
   }
   input.end_suspension();
@@ -336,7 +335,7 @@ c10::Storage HeldInputs::view(const engine::Value& value, std::string_view reade
               ", or run that forward pass under torch_dtr.paused().");
   c10::StorageImpl* storage = input.impl();
   if (!is_intact(input) || (storage != nullptr && input.full_digest && !is_raced(storage) &&
-                            input.full_digest != input.digest_in_place())) {
+                            input.full_digest != digest_on_host(input.storage, input.bytes))) {
     note_changed_unseen(*storage);
     throw_changed_unseen(reader, /*is_late=*/false);
   }
