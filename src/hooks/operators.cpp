@@ -172,19 +172,13 @@ class Registry {
     hook_sparse_products();
   }
 
-  static c10::RegistrationHandleRAII register_kernel(const c10::OperatorHandle& op, DispatchKey key,
-                                                     c10::KernelFunction kernel) {
-    return dispatcher().registerImpl(op.operator_name(), key, std::move(kernel), std::nullopt,
-                                     nullptr, "torch_dtr");
-  }
-
   // Our key shares its autograd key with sparse and quantized tensors, for which a kernel of ours
   // on a composite operator would make the dispatcher refuse to choose.
   static void keep_composite_for_other_backends(const c10::OperatorHandle& op,
                                                 std::vector<c10::RegistrationHandleRAII>& handles) {
     if (op.hasKernelForDispatchKey(DispatchKey::AutogradOther)) return;
     handles.push_back(
-        register_kernel(op, DispatchKey::AutogradOther,
+        register_kernel(op.operator_name(), DispatchKey::AutogradOther,
                         c10::KernelFunction::makeFromBoxedFunction<&run_composite>()));
   }
 
@@ -227,7 +221,8 @@ class Registry {
       kernel = c10::KernelFunction::makeFromBoxedKernel(
           c10::BoxedKernel::makeFromFunctor(std::make_unique<Overload>(*added.info)));
     }
-    added.registrations.push_back(register_kernel(op, kDispatchKey, std::move(*kernel)));
+    added.registrations.push_back(
+        register_kernel(op.operator_name(), kDispatchKey, std::move(*kernel)));
   }
 
   Listener* listener_ = nullptr;

@@ -24,11 +24,18 @@ void hook_sparse_products();
 // that. Returns the operator.
 c10::OperatorHandle hook_set_data();
 
+// The kernel stays for as long as the handle does.
+inline c10::RegistrationHandleRAII register_kernel(const c10::OperatorName& op,
+                                                   c10::DispatchKey key,
+                                                   c10::KernelFunction kernel) {
+  return c10::Dispatcher::singleton().registerImpl(op, key, std::move(kernel), std::nullopt,
+                                                   nullptr, "torch_dtr");
+}
+
 inline void register_for_good(const c10::OperatorName& op, c10::DispatchKey key,
                               c10::KernelFunction kernel) {
   static auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
-  handles->push_back(c10::Dispatcher::singleton().registerImpl(op, key, std::move(kernel),
-                                                               std::nullopt, nullptr, "torch_dtr"));
+  handles->push_back(register_kernel(op, key, std::move(kernel)));
 }
 
 }  // namespace dtr::hooks
