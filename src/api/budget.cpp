@@ -61,12 +61,6 @@ Scope* innermost_of(const Lock& lock, const Opener& opener) {
   return nullptr;
 }
 
-// Backward hooks run on autograd's threads, which have no scope of their own.
-Scope* current_scope(const Lock& lock, const Opener& opener) {
-  Scope* own = innermost_of(lock, opener);
-  return own != nullptr || budgets(lock).open.empty() ? own : budgets(lock).open.back().get();
-}
-
 // These restore the thread's dispatch keys when they end, and so would take ours away.
 bool is_in_key_guard() { return c10::InferenceMode::is_enabled() || runtime::is_in_backward(); }
 
@@ -296,7 +290,10 @@ std::int64_t memory_allocated(std::optional<c10::Device> device) {
 void new_log(const std::string& path) {
   const Opener opener = this_opener();
   const Lock lock;
-  if (const Scope* scope = current_scope(lock, opener)) {
+  const Scope* scope = innermost_of(lock, opener);
+  // Backward hooks run on autograd's threads, which have no scope of their own.
+  if (scope == nullptr && !budgets(lock).open.empty()) scope = budgets(lock).open.back().get();
+  if (scope != nullptr) {
     Runtime& runtime = Runtime::get(lock, scope->device);
     const std::shared_ptr<Scope> logging = runtime.scopes().logging_scope();
     runtime.start_log(*logging, path);

@@ -1,6 +1,7 @@
 #include "device/block_map.h"
 
 #include <array>
+#include <optional>
 #include <utility>
 
 namespace dtr::device {

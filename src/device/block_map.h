@@ -9,10 +9,8 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <set>
 #include <span>
-#include <vector>
 
 #include "engine/types.h"
 

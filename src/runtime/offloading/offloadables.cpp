@@ -108,15 +108,11 @@ void Offloadables::convert_all_allowed() {
   }
 }
 
-void Offloadables::convert_gradients() {
-  convert_gradients([](const c10::TensorImpl* /*any*/) { return true; });
-}
-
 void Offloadables::convert_gradients(c10::function_ref<bool(const c10::TensorImpl*)> is_chosen) {
   if (!engine_.link().is_open()) return;
   HeldTensors held(allowed_.list());
   std::vector<c10::TensorImpl*> gradients = held.hold_gradients();
-  std::erase_if(gradients, std::not_fn(is_chosen));
+  if (is_chosen) std::erase_if(gradients, std::not_fn(is_chosen));
   convert_allowed(gradients);
   for (const c10::TensorImpl* gradient : gradients) {
     if (CheckpointStorage* storage = CheckpointStorage::tracked(peek_storage(*gradient)))

@@ -36,7 +36,8 @@ class Offloadables {
   // Converts all allowed tensors that are plain, which ends their loans and their gradients'.
   void convert_all_allowed();
   // Converts their other gradients too. The caller must know that no collective is using one.
-  void convert_gradients();
+  // With `is_chosen`, only those.
+  void convert_gradients(c10::function_ref<bool(const c10::TensorImpl*)> is_chosen = {});
   // The allowed tensors that need a gradient.
   struct Trained {
     ska::flat_hash_set<std::int64_t> sizes;  // In elements.
@@ -70,7 +71,6 @@ class Offloadables {
   void convert_in_place(c10::TensorImpl& tensor);
 
  private:
-  void convert_gradients(c10::function_ref<bool(const c10::TensorImpl*)> is_chosen);
   CheckpointStorage* convert_storage_of(Tensors tensors);
   bool is_shared(c10::StorageImpl& storage, Tensors tensors) const;
   bool is_used_only_through(c10::StorageImpl& storage, Tensors tensors) const;
