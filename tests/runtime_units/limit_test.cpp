@@ -87,9 +87,8 @@ TEST_CASE("advisor: it suggests no more than the device has, and else names what
   const Settings settings{.limit = 8 * kGiB};
   const Advisor::Means means{.settings = settings, .capacity = 24 * kGiB, .is_accelerator = true};
   CHECK(Advisor().advise({.least = 9 * kGiB, .likely = 90 * kGiB}, means).limit == 24 * kGiB);
-  const auto advice = Advisor().advise(
-      {.least = 30 * kGiB, .likely = 40 * kGiB, .of_model = 28 * kGiB, .movable = 20 * kGiB},
-      means);
+  const auto advice =
+      Advisor().advise({.least = 30 * kGiB, .likely = 40 * kGiB, .of_model = 28 * kGiB}, means);
   CHECK_FALSE(advice.limit);
   CHECK_THAT(advice.text,
              Catch::Contains("dtr.offload(model)") && !Catch::Contains("smaller batch"));
