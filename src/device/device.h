@@ -155,6 +155,5 @@ class Device {
   std::vector<Bytes> highs_;
   StorageSet graph_writes_;
 };
-using MeteredDevice = Device;
 
 }  // namespace dtr::device

@@ -11,7 +11,7 @@ using checkpoint_tensor::KernelScope;
 c10::DataPtr Placer::supply(Bytes bytes) {
   try {
     device::Stopwatch::pause_this_threads();
-    device::MeteredDevice::Claim claim(device_, bytes, device_.cache().block_bytes(bytes));
+    device::Device::Claim claim(device_, bytes, device_.cache().block_bytes(bytes));
     c10::DataPtr block = find_block(bytes);
     claim.commit();
     device::Stopwatch::resume_this_threads();
