@@ -38,7 +38,7 @@ void BlockFinder::pack_low(c10::DataPtr& buffer, Bytes bytes) {
   const locking::Interference interference;
   if (!engine_.evictor().make_room(most)) return;
   try {
-    device::MeteredDevice::Claim claim(device_, bytes, most);
+    device::Device::Claim claim(device_, bytes, most);
     c10::DataPtr block = take_lowest(bytes);
     claim.commit();
     // Another thread may have taken the address meanwhile.
