@@ -85,8 +85,32 @@ TEST_CASE_METHOD(CardRig, "compactor: it clears a window only if each block in i
   CHECK_FALSE(compactor.clear(std::array{window_of(plain)}, Compactor::Means::kMove));
   CHECK(compactor.clear(std::array{window}, Compactor::Means::kMove));
   CHECK(window_of(results[0]).address == hole.address);
-  CHECK(address_of(compactor.take([&](device::Range one) { return one.overlaps(window); })) ==
-        window.address);
+  const auto is_wanted = [&](device::Range one) { return one.overlaps(window); };
+  CHECK(address_of(compactor.take(is_wanted, Compactor::kFewPlugs)) == window.address);
+}
+
+TEST_CASE_METHOD(CardRig,
+                 "block finder: a lasting block lies lowest, though many holes fit better") {
+  simulated_set("capacity", scope->settings.limit = 1024 * kMiB);
+  limiter.reset();
+  const at::Tensor x = blank(8);
+  const at::Tensor evicted = record(x, [&] { return blank(2 * kMiB); });
+  REQUIRE(engine.evictor().evict_one());
+  at::Tensor lowest = record(x, [&] { return blank(8 * kMiB); });
+  const auto address = address_of(storage_of(lowest)->_mutable_data_ptr_no_checks());
+  std::vector<at::Tensor> results(4 * Compactor::kFewPlugs);
+  for (at::Tensor& result : results) result = record(x, [&] { return blank(3 * kMiB); });
+  for (std::size_t i = 1; i < results.size(); i += 2) results[i].reset();
+  lowest.reset();
+  locking::catch_up();
+
+  card.note_miss(accelerator.ceiling(), 0);
+  card.begin_backward(/*gradients_leave=*/false);
+  card.begin_step();
+  card.begin_forward();
+  const c10::DataPtr block = blocks.take_lowest(3 * kMiB);
+  REQUIRE(block);
+  CHECK(address_of(block) <= address);
 }
 
 TEST_CASE_METHOD(CardRig, "convolutions: PyTorch may drop an engine only if no replay needs it") {

@@ -57,10 +57,11 @@ c10::DataPtr BlockFinder::take_lowest(Bytes bytes) {
     return segment != nullptr && std::pair(segment->bytes, hole.address) < card_.floor();
   };
   // What has been packed before has often left holes again, as many such blocks do not last.
-  if (c10::DataPtr block = compactor.take(is_low)) return block;
+  if (c10::DataPtr block = compactor.take(is_low, Compactor::kFewPlugs)) return block;
   const auto window = compactor.windows().lowest(device_.cache().rounded(bytes), card_.floor());
   if (!window || !clear(compactor, *window)) return {};
-  return compactor.take([&](device::Range hole) { return window->overlaps(hole) || is_low(hole); });
+  return compactor.take([&](device::Range hole) { return window->overlaps(hole) || is_low(hole); },
+                        Compactor::kManyPlugs);
 }
 
 // If this gives nothing, the allocator asks the driver. Should it have to flush for that, enough of

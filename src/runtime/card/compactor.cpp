@@ -59,11 +59,12 @@ bool Compactor::move(engine::Value::Handle tenant, std::span<const Range> window
   if (!engine_.transfers().await_fetch(value)) return false;
   if (!value.is_resident()) return true;
   if (is_spare(value)) return engine_.evictor().try_evict(value);
-  c10::DataPtr target = take(value.bytes, [&](Range hole) {
+  const auto is_outside = [&](Range hole) {
     return std::ranges::none_of(windows, [&](const Range& window) {
       return window.overlaps({hole.address, value.bytes});
     });
-  });
+  };
+  c10::DataPtr target = take(value.bytes, is_outside, kFewPlugs);
   if (!target || !engine_.transfers().await_store(value)) return false;
   device_.relocate(Slot::of(value).buffer(), std::move(target), value.bytes);
   tenants_.note(value);
@@ -89,8 +90,7 @@ bool Compactor::move_or_evict(engine::Value::Handle tenant, std::span<const Rang
 }
 
 // See Note [Plugs].
-c10::DataPtr Compactor::take(Bytes bytes, IsWanted is_wanted) {
-  constexpr std::size_t kMostPlugs = 64;
+c10::DataPtr Compactor::take(Bytes bytes, IsWanted is_wanted, std::size_t most_plugs) {
   device::BlockCache& cache = device_.cache();
   Bytes room = most_in_use_ - device_.bytes_in_use() - cache.block_bytes(bytes);
   c10::SmallVector<Bytes, 8> plug_sizes;
@@ -98,7 +98,7 @@ c10::DataPtr Compactor::take(Bytes bytes, IsWanted is_wanted) {
   auto hole = holes.lower_bound({cache.rounded(bytes), 0});
   for (; hole != holes.end() && !is_wanted({hole->second, hole->first}); ++hole) {
     room -= hole->first;
-    if (room < 0 || plug_sizes.size() == kMostPlugs) return {};
+    if (room < 0 || plug_sizes.size() == most_plugs) return {};
     const bool is_exact = cache.rounded(hole->first) == hole->first;
     plug_sizes.push_back(is_exact ? hole->first : cache.largest_request(hole->first));
   }

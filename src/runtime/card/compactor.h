@@ -26,16 +26,22 @@ class Compactor {
   // False if a value is left in them.
   bool clear(std::span<const device::Range> windows, Means means);
 
+  // Plugs cost the host's time. Many are worth it only for a block that will not be movable, as
+  // that would cut a segment in two anywhere else.
+  static constexpr std::size_t kFewPlugs = 64;
+  static constexpr std::size_t kManyPlugs = 1024;
   // A block for the request from the start of a hole that `is_wanted`, or null.
   using IsWanted = c10::function_ref<bool(device::Range hole)>;
-  c10::DataPtr take(IsWanted is_wanted) { return take(request_, is_wanted); }
+  c10::DataPtr take(IsWanted is_wanted, std::size_t most_plugs) {
+    return take(request_, is_wanted, most_plugs);
+  }
 
  private:
   const device::BlockMap& map() { return device_.cache().blocks_for(request_); }
   bool move(engine::Value::Handle tenant, std::span<const device::Range> windows);
   bool move_or_evict(engine::Value::Handle tenant, std::span<const device::Range> windows);
   bool is_spare(const engine::Value& value) const;
-  c10::DataPtr take(Bytes bytes, IsWanted is_wanted);
+  c10::DataPtr take(Bytes bytes, IsWanted is_wanted, std::size_t most_plugs);
   c10::DataPtr take_if_room(Bytes bytes);
 
   engine::Engine& engine_;
