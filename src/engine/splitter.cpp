@@ -10,15 +10,18 @@ namespace {
 // A gated MLP's backward pass holds six wide tensors, beside the narrow ones.
 constexpr Bytes kPartsToSplit = 8;
 constexpr Bytes kBlocksAtOnce = 4;  // In a usual chain, counted as float32.
+constexpr Bytes kWholeAtOnce = 3;   // As that pass reads them.
 constexpr std::int64_t kLeastRows = 8;
 constexpr std::int64_t kMostRows = std::int64_t{1} << 30;
 
-// The blocks take a quarter of what the weight's gradient leaves, so that a much longer chain fits
-// too. They take half if the weight is large, as each block has to read all of it.
+// The blocks take a quarter of what the gradients leave, so that a much longer chain fits too. They
+// take half if the weight is large, as each block has to read all of it. Such a weight is a head's,
+// whose gradient is the first to be made.
 std::int32_t choose_block_rows(const SplitInfo& call, Bytes room) {
   constexpr std::int64_t kSizesInAnOctave = 8;  // Kernels are quickest on round numbers.
-  const Bytes spare = std::max(room - call.weight_bytes, room / 4) /
-                      (Splitter::is_wide(call.weight_bytes, room) ? 2 : 4);
+  const bool is_large = Splitter::is_wide(call.weight_bytes, room);
+  const Bytes gradients = std::max(call.weight_bytes, is_large ? 0 : call.trained_bytes);
+  const Bytes spare = std::max(room - gradients, room / 4) / (is_large ? 2 : 4);
   const std::int64_t rows = std::clamp(
       std::min(spare / kBlocksAtOnce / call.row_bytes, call.most_rows), kLeastRows, kMostRows);
   const auto octave = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(rows)));
@@ -77,9 +80,13 @@ class HoldingsOfTrace {
 
 bool Splitter::is_wide(Bytes bytes, Bytes room) { return bytes > room / kPartsToSplit; }
 
+bool Splitter::is_wide_in_this_step(Bytes bytes) const {
+  return room_ ? is_wide(bytes, *room_) : largest_whole_ > 0 && bytes >= largest_whole_;
+}
+
 void Splitter::begin_step() {
   is_in_backward_ = false;
-  whole_bytes_ = 0;
+  largest_whole_ = all_whole_ = 0;
   room_.reset();
   block_rows_.clear();
 }
@@ -98,12 +105,18 @@ RowInfo Splitter::decide(const SplitInfo& call, Bytes limit, const Holdings& hol
   if (room_ && !is_in_backward_ && spare >= 3 * call.wide_bytes) begin_step();
   const Bytes room = room_.value_or(find_steady_room(call, limit, holdings));
   if (!is_wide(call.wide_bytes, room)) return {};
-  if (!room_ && spare >= call.plain_bytes) {
-    whole_bytes_ = std::max(whole_bytes_, call.rows.result_bytes);
+  // A result that stays whole may have to be replayed once all weights have their gradients.
+  const Bytes gradients =
+      is_in_backward_ ? 0 : std::min(call.trained_bytes, bytes_to_follow(call.rows));
+  if (!room_ && spare >= std::max(call.plain_bytes, call.rows.whole_bytes + gradients)) {
+    largest_whole_ = std::max(largest_whole_, call.rows.result_bytes);
+    all_whole_ += call.rows.result_bytes;
     return {};
   }
   room_ = room;
-  return split(call, room - whole_bytes_);
+  // What has stayed whole is replayed whole, beside the blocks.
+  const Bytes whole = std::min(all_whole_, kWholeAtOnce * largest_whole_);
+  return split(call, std::max(room - whole, room / kPartsToSplit));
 }
 
 Trace split_calls(Trace trace, Bytes limit) {

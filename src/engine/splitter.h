@@ -27,17 +27,23 @@ class Splitter {
 
   // Whether a tensor is so large that it is better never made whole, in this room.
   static bool is_wide(Bytes bytes, Bytes room);
+  // A wide product is soon followed by a result of its size, and by its gradient. Counting a little
+  // less than that leaves a step whole at its plain peak.
+  static Bytes bytes_to_follow(const RowInfo& rows) { return rows.result_bytes / 4 * 7; }
   void begin_step();
   void begin_backward() { is_in_backward_ = true; }
   // Splits the call, with blocks that suit the room.
   RowInfo split(const SplitInfo& call, Bytes room);
-  bool is_wide_in_this_step(Bytes bytes) const { return room_ && is_wide(bytes, *room_); }
+  // Until a call is split, this goes by the wide results that have stayed whole.
+  bool is_wide_in_this_step(Bytes bytes) const;
   // Empty if the call is to stay whole.
   RowInfo decide(const SplitInfo& call, Bytes limit, const Holdings& holdings);
 
  private:
   bool is_in_backward_ = false;
-  Bytes whole_bytes_ = 0;      // Of the largest wide result that this step has left whole.
+  // Of the wide results that this step has left whole.
+  Bytes largest_whole_ = 0;
+  Bytes all_whole_ = 0;
   std::optional<Bytes> room_;  // As it was when the step outgrew its limit.
   // By the bytes of a row. So a product, its loss and its gradients all have the same blocks.
   std::map<Bytes, std::int32_t> block_rows_;

@@ -42,6 +42,7 @@ struct SplitInfo {
   std::int64_t most_rows = 0;  // That a block needs to keep the device busy.
   Bytes weight_bytes = 0;      // Of a product's right factor in float32, as its gradient will be.
   Bytes model_bytes = 0;       // Of the weights and optimizer state that cannot leave the device.
+  Bytes trained_bytes = 0;     // Of those weights that get gradients.
   RowInfo rows;                // As it will be if it is split. The Splitter adds the blocks' size.
 
   explicit operator bool() const { return wide_bytes > 0; }

@@ -21,7 +21,7 @@ inline constexpr auto kEndings =
 inline constexpr auto kPlacements =
     std::to_array<std::string_view>({"no", "resident", "stored", "offloaded"});
 
-inline constexpr std::size_t kSplitNumbers = 11;  // In a SPLIT.
+inline constexpr std::size_t kSplitNumbers = 12;  // In a SPLIT.
 
 inline constexpr std::size_t kMaxLineBytes = std::size_t{16} << 20;
 inline constexpr int kMaxNesting = 32;

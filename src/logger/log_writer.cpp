@@ -298,14 +298,14 @@ class FileWriter final : public LogWriter {
     }
     if (const engine::SplitInfo& split = call.split) {
       const engine::RowInfo& rows = split.rows;
-      out_.add_list("SPLIT",
-                    std::array<Bytes, kSplitNumbers>{
-                        split.wide_bytes, split.plain_bytes, split.row_bytes, split.most_rows,
-                        split.weight_bytes, split.model_bytes, rows.result_bytes, rows.narrow_bytes,
-                        rows.whole_bytes, rows.whole_input + 1,
-                        rows.waits                 ? 2
-                        : rows.may_be_born_evicted ? 1
-                                                   : 0});
+      out_.add_list(
+          "SPLIT", std::array<Bytes, kSplitNumbers>{
+                       split.wide_bytes, split.plain_bytes, split.row_bytes, split.most_rows,
+                       split.weight_bytes, split.model_bytes, split.trained_bytes,
+                       rows.result_bytes, rows.narrow_bytes, rows.whole_bytes, rows.whole_input + 1,
+                       rows.waits                 ? 2
+                       : rows.may_be_born_evicted ? 1
+                                                  : 0});
     }
     if (!event.written.empty()) {
       out_.add_list("WRITES", event.written, [&](ValueId written) {

@@ -155,9 +155,9 @@ Event TraceBuilder::read_constant(const Record& record) const {
 engine::SplitInfo TraceBuilder::read_split(const Record& record, const Event& event) {
   // A block of the least rows must not overflow either.
   const auto numbers = record.integers("SPLIT", 0, kMaxBytes / 64);
-  if (numbers.size() != kSplitNumbers) throw Fault("SPLIT needs eleven numbers");
+  if (numbers.size() != kSplitNumbers) throw Fault("SPLIT needs twelve numbers");
   if (numbers[2] == 0) throw Fault("the bytes of a row in SPLIT must not be 0");
-  const std::int64_t whole_input = numbers[9] - 1;
+  const std::int64_t whole_input = numbers[10] - 1;
   if (whole_input >= std::min<std::int64_t>(std::ssize(event.inputs), INT16_MAX))
     throw Fault("SPLIT names an input that ARGS does not have");
   return {.wide_bytes = numbers[0],
@@ -166,12 +166,13 @@ engine::SplitInfo TraceBuilder::read_split(const Record& record, const Event& ev
           .most_rows = numbers[3],
           .weight_bytes = numbers[4],
           .model_bytes = numbers[5],
-          .rows = {.result_bytes = numbers[6],
-                   .whole_bytes = numbers[8],
-                   .narrow_bytes = numbers[7],
+          .trained_bytes = numbers[6],
+          .rows = {.result_bytes = numbers[7],
+                   .whole_bytes = numbers[9],
+                   .narrow_bytes = numbers[8],
                    .whole_input = static_cast<std::int16_t>(whole_input),
-                   .may_be_born_evicted = numbers[10] > 0,
-                   .waits = numbers[10] == 2}};
+                   .may_be_born_evicted = numbers[11] > 0,
+                   .waits = numbers[11] == 2}};
 }
 
 Event TraceBuilder::read_call(const Record& record) {

@@ -1,6 +1,7 @@
 #include "operators/row_rules.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <string_view>
@@ -72,10 +73,16 @@ Rules make_rules() {
                    "hardtanh_backward", "hardsigmoid_backward", "hardswish", "hardswish_backward",
                    "mish_backward", "softshrink_backward", "hardshrink_backward", "rsub.Tensor"});
 
-  add({.reduction = 2}, {"mse_loss"});
-  add({.reduction = 2, .has_scalar_tail = true, .may_copy_strides = true},
-      {"smooth_l1_loss", "huber_loss"});
-  add({.reduction = 4, .temporaries = 2}, {"binary_cross_entropy_with_logits"});
+  // In torch 2.11, though not in 2.16, two losses allocate their terms twice.
+  constexpr int kSecondTerms = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16 ? 1 : 0;
+  add({.reduction = 2, .temporaries = kSecondTerms}, {"mse_loss"});
+  add({.reduction = 2,
+       .has_scalar_tail = true,
+       .may_copy_strides = true,
+       .temporaries = kSecondTerms},
+      {"smooth_l1_loss"});
+  add({.reduction = 2, .has_scalar_tail = true, .may_copy_strides = true}, {"huber_loss"});
+  add({.reduction = 4, .temporaries = 1}, {"binary_cross_entropy_with_logits"});
   add({.reduction = 3, .may_copy_strides = true, .checks_values = true}, {"binary_cross_entropy"});
   add({.mean_of_loss = 3, .is_squared_error = true}, {"mse_loss_backward"});
   add({.mean_of_loss = 3, .has_scalar_tail = true, .may_copy_strides = true},

@@ -45,8 +45,8 @@ inline std::string describe(const engine::Event& event, bool with_details = true
       const engine::RowInfo& rows = split.rows;
       write(" split", std::vector<engine::Bytes>{
                           split.wide_bytes, split.plain_bytes, split.row_bytes, split.most_rows,
-                          split.weight_bytes, split.model_bytes, rows.result_bytes,
-                          rows.narrow_bytes, rows.whole_bytes, rows.whole_input,
+                          split.weight_bytes, split.model_bytes, split.trained_bytes,
+                          rows.result_bytes, rows.narrow_bytes, rows.whole_bytes, rows.whole_input,
                           rows.may_be_born_evicted ? 1 : 0, rows.waits ? 1 : 0});
     }
     write(" allocations", call.allocations);

@@ -78,7 +78,8 @@ class RandomTrace {
     if (below(2) == 0) {
       rows.whole_input = static_cast<std::int16_t>(below(event.inputs.size() + 1) - 1);
       rows.waits = rows.may_be_born_evicted && below(2) == 0;
-      event.call.split = {1 + below(9), below(9), 1 + below(9), below(9), below(9), below(9), rows};
+      event.call.split = {1 + below(9), below(9), 1 + below(9), below(9),
+                          below(9),     below(9), below(9),     rows};
     }
     for (int count = below(4); count > 0; --count) {
       int overwrites = below(event.inputs.size() + 1) - 1;

@@ -1,6 +1,7 @@
 """The option exact=False: products and sums across rows that run by tiles."""
 
 import copy
+import functools
 import json
 import random
 
@@ -214,13 +215,38 @@ def test_each_tile_of_the_logits_gradient_is_made_once():
     assert "1 split (inexact)" in str(run.explain())
 
 
-@pytest.mark.parametrize("limit", ["none", "the plain peak"])
-def test_a_step_that_has_room_is_not_split(limit):
-    model = Model()
-    want = model.step()
-    with budget(None if limit == "none" else plain_peak(model.step), exact=False) as run:
-        assert_same_bits(model.step(), want)
-    assert run.stats.split_ops == 0
+@pytest.mark.parametrize("loss", [*LOSSES, *MORE_LOSSES])
+def test_a_step_that_has_room_is_not_split(loss):
+    step = functools.partial(Model().step, (LOSSES | MORE_LOSSES)[loss])
+    want = step()
+    for is_limited in (False, True):
+        with budget(plain_peak(step) if is_limited else None, exact=False) as run:
+            assert_same_bits(step(), want)
+        assert run.stats.split_ops == 0
+
+
+@pytest.mark.parametrize("loss", ["smoothed", "softplus", "squared error", "many labels", "paired"])
+def test_no_limit_is_refused_around_where_splitting_ends(loss):
+    model, were_split = Model(), set()
+    for logits in (2.5, 2.8, 3.1, 3.5, 3.9, 4.3, 5.5):
+        with budget(room_for(logits), exact=False, policy="online") as run:
+            model.step((LOSSES | MORE_LOSSES)[loss])
+        were_split.add(run.stats.split_ops > 0)
+    assert were_split == {False, True}
+
+
+def test_blocks_leave_room_for_the_gradients_and_for_what_has_stayed_whole():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "num_attention_heads": 1, "intermediate_size": WORDS}
+    config = transformers.LlamaConfig(
+        vocab_size=WORDS, num_hidden_layers=3, use_cache=False, **sizes
+    )
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(WORDS, (4, 256))
+    for logits in (2.3, 2.5, 4.5, 4.7):
+        with budget(room_for(logits), exact=False, policy="online", max_slowdown=99) as run:
+            model(tokens, labels=tokens).loss.backward()
+            model.zero_grad()
+        assert run.stats.split_ops > 0
 
 
 def test_a_small_batch_is_not_split_for_following_a_large_one():

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "engine/splitter.h"
 #include "runtime/tiles/row_check.h"
 
 namespace dtr::runtime {
@@ -253,10 +254,9 @@ engine::SplitInfo RowDescription::as_split() const {
           std::max(split.wide_bytes, std::min(bytes_of(argument), argument.storage_bytes()));
   }
   if (split.wide_bytes < kLeastBytesToTile && !is_any_size_) return {};
-  // A wide result of a forward pass is soon followed by another and by its gradient. Counting a
-  // little less than that leaves a step whole at its plain peak.
+  const bool has_followers = rule_.kind == RowRule::Kind::kProduct && !at_.position.in_backward;
   split.plain_bytes =
-      split.rows.whole_bytes + (at_.position.in_backward ? 0 : split.rows.result_bytes / 4 * 7);
+      split.rows.whole_bytes + (has_followers ? engine::Splitter::bytes_to_follow(split.rows) : 0);
   split.row_bytes = layout->width * std::max<Bytes>(sizeof(float), size_of(type_));
   if (rule_.kind == RowRule::Kind::kProduct && !layout->sum_sizes)
     split.weight_bytes = call_.tensors.back().impl().numel() * size_of(c10::kFloat);

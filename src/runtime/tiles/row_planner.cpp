@@ -41,7 +41,7 @@ RowPlanner::Ways RowPlanner::describe(const Call& call, const Circumstances& at)
       is_any_size || settings.minimal ||
       engine::Splitter::is_wide(2 * ways.split.wide_bytes,
                                 settings.limit - engine_.residency().untracked_bytes());
-  if (may_be_wide || scopes_.any_logs()) ways.split.model_bytes = count_staying_model(at.device);
+  if (may_be_wide || scopes_.any_logs()) count_staying_model(at.device, ways.split);
   if (settings.exact ||
       !(may_be_wide || engine_.splitter().is_wide_in_this_step(ways.split.wide_bytes)))
     return ways;
@@ -49,14 +49,14 @@ RowPlanner::Ways RowPlanner::describe(const Call& call, const Circumstances& at)
   return ways;
 }
 
-Bytes RowPlanner::count_staying_model(c10::Device device) const {
-  Bytes bytes = 0;
-  roles_.for_each([&](const c10::StorageImpl& storage, const Role& /*any*/) {
-    if (storage.device() == device &&
-        CheckpointStorage::tracked(const_cast<c10::StorageImpl*>(&storage)) == nullptr)
-      bytes += static_cast<Bytes>(storage.nbytes());
+void RowPlanner::count_staying_model(c10::Device device, engine::SplitInfo& split) const {
+  roles_.for_each([&](const c10::StorageImpl& storage, const Role& role) {
+    if (storage.device() != device ||
+        CheckpointStorage::tracked(const_cast<c10::StorageImpl*>(&storage)) != nullptr)
+      return;
+    split.model_bytes += static_cast<Bytes>(storage.nbytes());
+    if (role.is_trained) split.trained_bytes += static_cast<Bytes>(storage.nbytes());
   });
-  return bytes;
 }
 
 engine::RowInfo RowPlanner::decide_on_split(const engine::SplitInfo& split) const {

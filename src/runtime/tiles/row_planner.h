@@ -37,7 +37,7 @@ class RowPlanner {
                              bool is_recorded) const;
 
  private:
-  Bytes count_staying_model(c10::Device device) const;
+  void count_staying_model(c10::Device device, engine::SplitInfo& split) const;
   bool may_be_large(const Call& call) const;
   engine::RowInfo decide_on_split(const engine::SplitInfo& split) const;
 
