@@ -99,16 +99,23 @@ RowInfo Splitter::split(const SplitInfo& call, Bytes room) {
   return rows;
 }
 
+// A result that stays whole must still fit in the backward pass, beside the gradients of the
+// weights and of the narrow activations. But a cross-entropy needs only two more of its size in
+// plain PyTorch, so asking for that much would split a step that has room.
+Bytes Splitter::needed_to_stay_whole(const SplitInfo& call) const {
+  if (is_in_backward_) return call.plain_bytes;
+  return std::min(call.plain_bytes + call.trained_bytes + 2 * narrow_activations_,
+                  call.rows.whole_bytes + call.rows.result_bytes / 8 * 15);
+}
+
 RowInfo Splitter::decide(const SplitInfo& call, Bytes limit, const Holdings& holdings) {
   const Bytes spare = limit - holdings.staying - holdings.evictable;
   // Inference has no steps, so each batch that has room begins anew.
   if (room_ && !is_in_backward_ && spare >= 3 * call.wide_bytes) begin_step();
   const Bytes room = room_.value_or(find_steady_room(call, limit, holdings));
   if (!is_wide(call.wide_bytes, room)) return {};
-  // A result that stays whole may have to be replayed once all weights have their gradients.
-  const Bytes gradients =
-      is_in_backward_ ? 0 : std::min(call.trained_bytes, bytes_to_follow(call.rows));
-  if (!room_ && spare >= std::max(call.plain_bytes, call.rows.whole_bytes + gradients)) {
+  if (all_whole_ == 0) narrow_activations_ = holdings.evictable;
+  if (!room_ && spare >= needed_to_stay_whole(call)) {
     largest_whole_ = std::max(largest_whole_, call.rows.result_bytes);
     all_whole_ += call.rows.result_bytes;
     return {};

@@ -27,9 +27,6 @@ class Splitter {
 
   // Whether a tensor is so large that it is better never made whole, in this room.
   static bool is_wide(Bytes bytes, Bytes room);
-  // A wide product is soon followed by a result of its size, and by its gradient. Counting a little
-  // less than that leaves a step whole at its plain peak.
-  static Bytes bytes_to_follow(const RowInfo& rows) { return rows.result_bytes / 4 * 7; }
   void begin_step();
   void begin_backward() { is_in_backward_ = true; }
   // Splits the call, with blocks that suit the room.
@@ -40,7 +37,10 @@ class Splitter {
   RowInfo decide(const SplitInfo& call, Bytes limit, const Holdings& holdings);
 
  private:
+  Bytes needed_to_stay_whole(const SplitInfo& call) const;
+
   bool is_in_backward_ = false;
+  Bytes narrow_activations_ = 0;  // What the program held before its first wide result.
   // Of the wide results that this step has left whole.
   Bytes largest_whole_ = 0;
   Bytes all_whole_ = 0;

@@ -225,10 +225,20 @@ def test_a_step_that_has_room_is_not_split(loss):
         assert run.stats.split_ops == 0
 
 
+@pytest.mark.parametrize("loss_of", [F.mse_loss, F.huber_loss])
+def test_a_regression_that_has_room_is_not_split(loss_of):
+    target = torch.randn(SAMPLES, TOKENS, WORDS)
+    step = functools.partial(Model().step, lambda result, _: loss_of(result, target))
+    want = step()
+    with budget(plain_peak(step), exact=False) as run:
+        assert_same_bits(step(), want)
+    assert run.stats.split_ops == 0
+
+
 @pytest.mark.parametrize("loss", ["smoothed", "softplus", "squared error", "many labels", "paired"])
 def test_no_limit_is_refused_around_where_splitting_ends(loss):
     model, were_split = Model(), set()
-    for logits in (2.5, 2.8, 3.1, 3.5, 3.9, 4.3, 5.5):
+    for logits in (1.5, 1.9, 2.1, 2.5, 2.8, 3.1, 3.5, 3.9, 4.3, 5.5):
         with budget(room_for(logits), exact=False, policy="online") as run:
             model.step((LOSSES | MORE_LOSSES)[loss])
         were_split.add(run.stats.split_ops > 0)
