@@ -100,12 +100,14 @@ RowInfo Splitter::split(const SplitInfo& call, Bytes room) {
 }
 
 // A result that stays whole must still fit in the backward pass, beside the gradients of the
-// weights and of the narrow activations. But a cross-entropy needs only two more of its size in
-// plain PyTorch, so asking for that much would split a step that has room.
+// weights and of the narrow activations. Asking for a little less leaves a small model whole at its
+// plain peak. So does the upper bound for a large one, as a cross-entropy takes two more such
+// tensors.
 Bytes Splitter::needed_to_stay_whole(const SplitInfo& call) const {
   if (is_in_backward_) return call.plain_bytes;
-  return std::min(call.plain_bytes + call.trained_bytes + 2 * narrow_activations_,
-                  call.rows.whole_bytes + call.rows.result_bytes / 8 * 15);
+  const Bytes eighth = call.rows.result_bytes / 8;
+  return std::clamp(call.plain_bytes + call.trained_bytes + 2 * narrow_activations_ - 2 * eighth,
+                    call.rows.whole_bytes, call.rows.whole_bytes + 15 * eighth);
 }
 
 RowInfo Splitter::decide(const SplitInfo& call, Bytes limit, const Holdings& holdings) {

@@ -254,10 +254,10 @@ engine::SplitInfo RowDescription::as_split() const {
   }
   if (split.wide_bytes < kLeastBytesToTile && !is_any_size_) return {};
   // A product's result is followed by its gradient. One that has no graph may be a teacher's, which
-  // the student's and its gradient follow. Counting a little less leaves a step whole at its peak.
+  // the student's and its gradient follow.
   const bool is_followed = rule_.kind == RowRule::Kind::kProduct && !at_.position.in_backward;
-  const Bytes quarters_to_follow = !is_followed ? 0 : at_.position.extends_graph ? 3 : 7;
-  split.plain_bytes = split.rows.whole_bytes + split.rows.result_bytes / 4 * quarters_to_follow;
+  const Bytes followers = !is_followed ? 0 : at_.position.extends_graph ? 1 : 2;
+  split.plain_bytes = split.rows.whole_bytes + followers * split.rows.result_bytes;
   split.row_bytes = layout->width * std::max<Bytes>(sizeof(float), size_of(type_));
   if (rule_.kind == RowRule::Kind::kProduct && !layout->sum_sizes)
     split.weight_bytes = call_.tensors.back().impl().numel() * size_of(c10::kFloat);
