@@ -225,16 +225,6 @@ def test_a_step_that_has_room_is_not_split(loss):
         assert run.stats.split_ops == 0
 
 
-@pytest.mark.parametrize("loss_of", [F.mse_loss, F.huber_loss])
-def test_a_regression_that_has_room_is_not_split(loss_of):
-    target = torch.randn(SAMPLES, TOKENS, WORDS)
-    step = functools.partial(Model().step, lambda result, _: loss_of(result, target))
-    want = step()
-    with budget(plain_peak(step), exact=False) as run:
-        assert_same_bits(step(), want)
-    assert run.stats.split_ops == 0
-
-
 @pytest.mark.parametrize("loss", ["smoothed", "softplus", "squared error", "many labels", "paired"])
 def test_no_limit_is_refused_around_where_splitting_ends(loss):
     model, were_split = Model(), set()

@@ -253,11 +253,9 @@ engine::SplitInfo RowDescription::as_split() const {
           std::max(split.wide_bytes, std::min(bytes_of(argument), argument.storage_bytes()));
   }
   if (split.wide_bytes < kLeastBytesToTile && !is_any_size_) return {};
-  // A product's result is followed by its gradient. One that has no graph may be a teacher's, which
-  // the student's and its gradient follow.
+  // A product's result is soon followed by another of its size, and by its gradient.
   const bool is_followed = rule_.kind == RowRule::Kind::kProduct && !at_.position.in_backward;
-  const Bytes followers = !is_followed ? 0 : at_.position.extends_graph ? 1 : 2;
-  split.plain_bytes = split.rows.whole_bytes + followers * split.rows.result_bytes;
+  split.plain_bytes = split.rows.whole_bytes + (is_followed ? 2 * split.rows.result_bytes : 0);
   split.row_bytes = layout->width * std::max<Bytes>(sizeof(float), size_of(type_));
   if (rule_.kind == RowRule::Kind::kProduct && !layout->sum_sizes)
     split.weight_bytes = call_.tensors.back().impl().numel() * size_of(c10::kFloat);
