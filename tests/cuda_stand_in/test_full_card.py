@@ -226,8 +226,9 @@ def test_auto_leaves_other_processes_their_memory():
 def test_a_failed_allocation_evicts_only_what_is_in_its_way():
     source = torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
     torch.empty(4 * GIB, dtype=torch.uint8, device="cuda")  # Leaves one large segment.
+    torch.empty(1, device="cuda")  # And a small one, for the inputs' fingerprints.
     set_card(count("used_bytes"))
-    with dtr.budget(None) as run:
+    with dtr.budget(None, policy="lru") as run:  # The default's victims depend on measured times.
         results = [source + 1 for _ in range(64)]
         torch.empty(512 * MIB, dtype=torch.uint8, device="cuda")
         assert sum(map(dtr.is_evicted, results)) == run.stats.evictions == 8
