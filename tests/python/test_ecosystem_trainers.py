@@ -67,13 +67,19 @@ def test_lightning_with_validation_accumulation_clipping_and_saving(tmp_path):
     assert_exact_under_limit(prepare)
 
 
-def test_the_hugging_face_callback_logs_and_lets_the_trainer_find_a_batch_size(tmp_path):
+@pytest.mark.parametrize("is_added_first", [False, True])
+def test_the_hugging_face_callback_logs_and_lets_the_trainer_find_a_batch_size(
+    tmp_path, is_added_first
+):
     config = transformers.GPT2Config(n_layer=4, n_embd=32, n_head=2, vocab_size=128)
     model, rows = transformers.GPT2LMHeadModel(config), torch.randint(128, (64, 64))
     trainer = huggingface_trainer.make_trainer(model, rows, str(tmp_path), batch=32, steps=2)
     trainer.args.auto_find_batch_size, trainer.args.logging_steps = True, 1
     callback = pickle.loads(pickle.dumps(for_transformers.BudgetCallback(room_for(24))))
+    if is_added_first:
+        trainer.add_callback(callback)
     callback.attach(trainer)
+    assert trainer.callback_handler.callbacks[0] is callback
     trainer.train()
     assert 4 < trainer._train_batch_size < 32
     logged = [entry for entry in trainer.state.log_history if "dtr/peak_bytes" in entry]

@@ -26,7 +26,9 @@ class BudgetCallback(TrainingBudget, TrainerCallback):
             _patch_trainer()
 
     def attach(self, trainer: Any) -> None:
-        """Adds it ahead of the reporting callbacks, so that TensorBoard and the like see it too."""
+        """Puts it ahead of the reporting callbacks, so that TensorBoard and the like see it too."""
+        if self in trainer.callback_handler.callbacks:
+            trainer.remove_callback(self)
         trainer.callback_handler.callbacks.insert(0, self)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
