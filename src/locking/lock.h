@@ -13,14 +13,15 @@
 //  - The device's allocator may still block. So if the holder stalls, an allocation stops waiting
 //    and passes the limit. See AllocationLock.
 //
-// The compiler checks who holds the lock. All that it guards is reached by way of a function that
-// asks for a LockProof, and only taking the lock gives one:
+// The compiler checks who holds the lock. A runtime, and so each of its parts, is reached by way of
+// a function that asks for a LockProof, and only taking the lock gives one:
 //
 //     const Lock lock;
 //     Runtime::get(lock, device).scopes().update_statistics();
 //
 // A part of a runtime needs no proof to use the parts that its constructor was given, as its caller
 // has shown one. A class that is also called without the lock keeps such parts in a Guarded.
+// PyTorch hands out tensors and storages with no proof, so comments mark their guarded members.
 #pragma once
 
 #include <cstdint>

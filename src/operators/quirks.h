@@ -1,5 +1,5 @@
 // The few things about operators that their schemas do not say, or say wrongly. Apart from this
-// table and the row rules, no code knows an operator by its name.
+// table, only the row rules and the hooks that replace an operator's kernel know one by its name.
 #pragma once
 
 #include <cstdint>

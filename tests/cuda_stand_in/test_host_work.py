@@ -59,6 +59,41 @@ def test_lengths_that_never_repeat_follow_a_plan(offload):
     assert (run.stats.offloaded_bytes > 0) == bool(offload)
 
 
+def test_lengths_that_never_repeat_follow_a_plan_with_tiles():
+    model = tower(depth=8).append(nn.Linear(2048, 32768, device="cuda"))
+    with dtr.budget(torch.cuda.memory_allocated() + 2000 * MIB) as run:
+        for number in range(10):
+            before = run.stats
+            tokens = torch.zeros(8192 - number * 211 % 1000, dtype=torch.long, device="cuda")
+            nn.functional.cross_entropy(model(tokens), tokens).backward()
+            model.zero_grad()
+            assert run.stats.tiled_ops > before.tiled_ops
+            assert number < 4 or run.stats.planned_steps == before.planned_steps + 1
+
+
+@pytest.mark.parametrize("policy", ["online", "plan", "dtr"])
+def test_dear_results_are_offloaded_rather_than_recomputed(policy):
+    # A product this wide takes several times as long as its result's way to the host and back.
+    width = 1 << 15
+    weight = torch.empty(width, width, device="cuda")
+    inputs = torch.empty(4096, width, device="cuda", requires_grad=True)
+
+    def train(**options):
+        limit = torch.cuda.memory_allocated() + 9 * inputs.nbytes
+        with dtr.budget(limit, policy=policy, **options) as run:
+            for _ in range(4):
+                h = inputs
+                for _ in range(24):
+                    h = (h @ weight).tanh()
+                h.sum().backward()
+                inputs.grad = None
+        return run.stats
+
+    dropping, offloading = train(), train(offload="host")
+    assert offloading.offloaded_bytes > 0
+    assert offloading.recomputed_ops < dropping.recomputed_ops / 2
+
+
 @pytest.mark.parametrize("limit", [None, "1TiB"])
 def test_fetching_ahead_does_not_overfill_a_card_that_no_limit_protects(limit):
     model = dtr.offload(tower(depth=96).requires_grad_(False))

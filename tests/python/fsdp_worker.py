@@ -359,10 +359,9 @@ def waiting_for_buffers(collective):
     def call(self, **arguments):
         holders, in_use = count_holders(arguments.values()), dtr.memory_allocated("cpu")
         work = collective(self, **arguments)
-        deadline = time.monotonic() + 1
-        while time.monotonic() < deadline and (
-            count_holders(arguments.values()) > holders or dtr.memory_allocated("cpu") > in_use
-        ):
+        deadline = time.monotonic() + 60
+        while count_holders(arguments.values()) > holders or dtr.memory_allocated("cpu") > in_use:
+            assert time.monotonic() < deadline, "gloo never lets go of a buffer"
             time.sleep(0.0005)
         return work
 

@@ -4,6 +4,7 @@
 #include "runtime/calls/call_runner.h"
 #include "runtime/inputs/coverage.h"
 #include "runtime/offloading/offloaded_results.h"
+#include "runtime/tiles/row_description.h"
 #include "runtime/tiles/row_layout.h"
 
 namespace dtr::runtime::testing {
@@ -87,6 +88,19 @@ TEST_CASE_METHOD(CallRig, "calls: a kernel that throws leaves its inputs unlocke
   CHECK((value_of(y)->locks == 0 && ours(y).kernels == 0));
 }
 
+TEST_CASE_METHOD(CallRig, "classifier: each obstacle to a replay has its own verdict") {
+  const auto classify = [&](const Boxed& boxed, Circumstances at = {.device = c10::kCPU}) {
+    return classifier.classify(boxed.call, at, {});
+  };
+  const at::Tensor x = filled(1);
+  const Boxed sine("aten::sin", "", {x});
+  CHECK(classify(sine) == Verdict::kRecorded);
+  CHECK(classify(sine, {.device = c10::kCPU, .capturing = true}) == Verdict::kCapturing);
+  CHECK(classify(Boxed("aten::neg_", "", {x})) == Verdict::kSmall);
+  CHECK(classify(Boxed("aten::sin", "", {x.to_sparse()})) == Verdict::kSpecialTensor);
+  CHECK(classify(Boxed("aten::mul", "Tensor", {x, x.to(c10::kMeta)})) == Verdict::kOtherDevice);
+}
+
 TEST_CASE_METHOD(CallRig,
                  "gradients: what a backward pass makes stays plain, as does what follows") {
   const c10::AutoGradMode no_grad(false);
@@ -138,6 +152,25 @@ TEST_CASE("row layout: a piece stays within one sample, and a transposed tensor 
   CHECK((pieces[0].end == 63 && pieces[1].begin == 63));
   CHECK(shifted.tile_of(0, pieces[1]).offset == logits.stride(0));
   CHECK_FALSE(layout_of(logits.transpose(1, 2)));
+}
+
+TEST_CASE("row description: tiles are for large calls, and a product can only be split") {
+  const Circumstances at{.device = c10::kCPU};
+  const auto describe = [&](const Boxed& boxed) {
+    const RowDescription description(boxed.call, at, /*is_any_size=*/false);
+    return std::pair(description.as_exact(), description.as_split());
+  };
+  const at::Tensor large = filled(1, 256 * kElements).view({-1, 64});
+  const engine::RowInfo exact = describe(Boxed("aten::neg", "", {large})).first;
+  CHECK(exact.result_bytes == 256 * kBytes);
+  CHECK((exact.scratch_bytes > 0 && exact.scratch_bytes < exact.result_bytes));
+  CHECK_FALSE(describe(Boxed("aten::neg", "", {filled(1).view({-1, 64})})).first);
+  CHECK_FALSE(describe(Boxed("aten::add", "Tensor", {large, large, /*alpha=*/3})).first);
+
+  const Boxed product("aten::mm", "", {large, filled(1, 2 * kElements).view({64, -1})});
+  CHECK(estimate_result_bytes(product.call) == 512 * kBytes);
+  CHECK_FALSE(describe(product).first);
+  CHECK(describe(product).second.wide_bytes == 512 * kBytes);
 }
 
 TEST_CASE("coverage: all that a call reads is checked, but for a weight that autograd saves") {

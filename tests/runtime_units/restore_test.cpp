@@ -1,9 +1,12 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
+#include <torch/library.h>
 
 #include <list>
 
 #include "rig.h"
+#include "runtime/restore/flight_inputs.h"
+#include "runtime/tiles/row_check.h"
 
 namespace dtr::runtime::testing {
 namespace {
@@ -69,6 +72,37 @@ TEST_CASE("tile chain: a reader may take rows that are shifted against the block
                      static_cast<Bytes>(wide.nbytes()));
   chain.add_reader(*reader, {{.call = 0}, {.call = 0}}, 0);
   CHECK(run(chain, *product)[0][0].equal(halves[0].mul(halves[1])));
+}
+
+TEST_CASE("row check: a kernel whose bits depend on its number of rows is found and remembered") {
+  torch::Library library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  library.impl("deg2rad", [](const at::Tensor& x) { return x.add(x.numel()); });
+  const at::Tensor x = matrix(1024, 1024);
+  for (const auto& [name, is_exact] : {std::pair{"aten::neg", true}, {"aten::deg2rad", false}}) {
+    const auto recipe = recipe_of(name, "", {x});
+    const RowCall call(*recipe);
+    bool has_same_bits = !is_exact;
+    run_unseen(*recipe, [&] { has_same_bits = has_same_bits_by_rows(call); });
+    CHECK(has_same_bits == is_exact);
+    CHECK(differs_by_rows(name, call.layout(), recipe->tensors, c10::kCPU) == !is_exact);
+  }
+}
+
+TEST_CASE_METHOD(Rig, "flight inputs: a buffer that a run has taken is still viewed in place") {
+  const at::Tensor x = filled(1);
+  const at::Tensor y = doubled(x);
+  engine::Value& value = *value_of(y);
+  const void* address = &first_of(y);
+  RunningKernel running(kernels, RunningKernels::Kind::kReplay);
+  FlightInputs inputs(device, held, offloader, running);
+  CHECK(inputs.view(*held.find(storage_of(x)), Doubling(), "double").data() == &first_of(x));
+  CHECK_FALSE(inputs.release_buffer(&value));
+  inputs.take_buffer(value);
+  CHECK(inputs.has_taken(&value));
+  CHECK(checkpoint_tensor::Slot::of(value).buffer().get_context() == nullptr);
+  CHECK(inputs.view(value, Doubling(), "double").data() == address);
+  checkpoint_tensor::Slot::of(value).buffer() = inputs.release_buffer(&value);
+  CHECK(read(y) == 2);
 }
 
 TEST_CASE_METHOD(Rig, "buffers: a storage with an unknown holder stays, and another is freed") {
