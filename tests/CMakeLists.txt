@@ -15,6 +15,8 @@ endfunction()
 dtr_test_suite(engine dtr_engine)
 dtr_test_suite(logger dtr_logger dtr_json)
 dtr_test_suite(simulator dtr_simulator dtr_json)
+target_compile_options(logger_tests PRIVATE -O0)
+target_compile_options(simulator_tests PRIVATE -O0)
 add_subdirectory(fuzz)
 
 # The library exports none of its parts. Those that need no torch are compiled again here.

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import time
 
 import offloading
 import torch
@@ -107,10 +108,21 @@ def offload_results_of_collectives(folder):
         return {"same": fingerprint(results + computed) == want, "offloaded": offloaded}
 
 
+def wait_until_at_most(allocated):
+    deadline = time.monotonic() + 60
+    while dtr.memory_allocated(CPU) > allocated:
+        assert time.monotonic() < deadline, f"{dtr.memory_allocated(CPU)} bytes stay in use"
+        gc.collect()
+        time.sleep(0.001)
+
+
 def offload_under(shard, folder):
     def program(scope):
         model = shard(offloading.make_model())
         optimizer = dtr.offload(torch.optim.AdamW(dtr.offload(model).parameters()))
+        # The weights and DDP's buckets take two copies. A third, such as an earlier model or a
+        # buffer that gloo's threads let go of late, would make the start the peak.
+        wait_until_at_most(2.5 * offloading.WEIGHTS)
         with scope as run:
             for _ in range(3):
                 model(offloading.make_batch() + RANK).square().mean().backward()
@@ -120,7 +132,6 @@ def offload_under(shard, folder):
         return fingerprint(model_state(model)), run
 
     want, _ = program(contextlib.nullcontext())
-    gc.collect()  # Or the first model would make the start the peak.
     got, run = program(evict_everything(device=CPU, offload=folder))
     return {
         "same": got == want,
