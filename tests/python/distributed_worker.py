@@ -3,13 +3,12 @@
 import contextlib
 import gc
 import os
-import time
 
 import offloading
 import torch
 import torch.distributed as dist
 from limited_training import fingerprint, model_state, plain_growth, run_limited, run_plain
-from ranks import counting_collectives, run_rank, settled_bytes
+from ranks import counting_collectives, run_rank, settled_bytes, wait_while
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -108,12 +107,9 @@ def offload_results_of_collectives(folder):
         return {"same": fingerprint(results + computed) == want, "offloaded": offloaded}
 
 
-def wait_until_at_most(allocated):
-    deadline = time.monotonic() + 60
-    while dtr.memory_allocated(CPU) > allocated:
-        assert time.monotonic() < deadline, f"{dtr.memory_allocated(CPU)} bytes stay in use"
-        gc.collect()
-        time.sleep(0.001)
+def count_live_bytes():
+    gc.collect()
+    return dtr.memory_allocated(CPU)
 
 
 def offload_under(shard, folder):
@@ -122,7 +118,7 @@ def offload_under(shard, folder):
         optimizer = dtr.offload(torch.optim.AdamW(dtr.offload(model).parameters()))
         # The weights and DDP's buckets take two copies. A third, such as an earlier model or a
         # buffer that gloo's threads let go of late, would make the start the peak.
-        wait_until_at_most(2.5 * offloading.WEIGHTS)
+        wait_while(lambda: count_live_bytes() > 2.5 * offloading.WEIGHTS)
         with scope as run:
             for _ in range(3):
                 model(offloading.make_batch() + RANK).square().mean().backward()

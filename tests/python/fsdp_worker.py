@@ -1,14 +1,13 @@
 """One rank of test_fsdp.py's job. It writes what it saw to FOLDER/fsdp.RANK.json."""
 
 import gc
-import time
 import warnings
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from limited_training import fingerprint
-from ranks import counting_collectives, run_rank
+from ranks import counting_collectives, run_rank, wait_while
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -359,10 +358,11 @@ def waiting_for_buffers(collective):
     def call(self, **arguments):
         holders, in_use = count_holders(arguments.values()), dtr.memory_allocated("cpu")
         work = collective(self, **arguments)
-        deadline = time.monotonic() + 60
-        while count_holders(arguments.values()) > holders or dtr.memory_allocated("cpu") > in_use:
-            assert time.monotonic() < deadline, "gloo never lets go of a buffer"
-            time.sleep(0.0005)
+        wait_while(
+            lambda: (
+                count_holders(arguments.values()) > holders or dtr.memory_allocated("cpu") > in_use
+            )
+        )
         return work
 
     return call

@@ -32,6 +32,14 @@ def torchrun(worker, mode, folder, *launcher):
     return [json.loads((folder / f"{mode}.{rank}.json").read_text()) for rank in RANKS]
 
 
+def wait_while(is_held):
+    """gloo's threads let go of buffers late. The deadline only turns a hang into a failure."""
+    deadline = time.monotonic() + 60
+    while is_held():
+        assert time.monotonic() < deadline, "a buffer is never let go of"
+        time.sleep(0.0005)
+
+
 def run_rank(report):
     """A worker's main function."""
     mode, folder, rank = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
