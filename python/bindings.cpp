@@ -189,6 +189,7 @@ void bind_tensors(py::module_& module) {
   module.def("keep_to_plain_peak", &dtr::internal::keep_to_plain_peak);
   module.def("set_unchecked_operators", &dtr::internal::set_unchecked_operators);
   module.def("finish_input_checks", &dtr::internal::finish_input_checks, without_gil);
+  module.def("wait_for_autograd_threads", &dtr::internal::wait_for_autograd_threads, without_gil);
   module.def("learn_storage_slices", &dtr::internal::learn_storage_slices);
   module.def("set_evict_after_every_call", &dtr::internal::set_evict_after_every_call);
   module.def("set_ignores_timings", &dtr::internal::set_ignores_timings);

@@ -9,6 +9,7 @@
 #include "overloads/call.h"
 #include "overloads/view.h"
 #include "runtime/runtime.h"
+#include "runtime/scope/autograd_threads.h"
 
 namespace dtr::internal {
 namespace {
@@ -116,6 +117,8 @@ void finish_input_checks() {
   const Lock lock;
   for (Runtime* runtime : Runtime::all(lock)) runtime->finish_input_checks(/*waits=*/true);
 }
+
+void wait_for_autograd_threads() { runtime::wait_for_autograd_threads(); }
 
 void flush_logs() {
   std::vector<std::shared_ptr<logger::LogFile>> files;

@@ -56,6 +56,8 @@ DTR_API void keep_to_plain_peak(const std::vector<at::Tensor>& freed_weights);
 DTR_API void set_unchecked_operators(std::vector<std::string> patterns);
 // Waits for the comparisons that are on their way, and throws if one has found a changed input.
 DTR_API void finish_input_checks();
+// To be called at exit, without the GIL. See runtime/scope/autograd_threads.h.
+DTR_API void wait_for_autograd_threads();
 // Throws std::system_error if an open log could not be written.
 DTR_API void flush_logs();
 DTR_API void set_evict_after_every_call(bool on);

@@ -9,6 +9,7 @@
 #include "device/cpu.h"
 #include "device/meta.h"
 #include "runtime/scope/autograd_clock.h"
+#include "runtime/scope/autograd_threads.h"
 #include "runtime/scope/interception.h"
 #include "runtime/scope/modules.h"
 #include "runtime/scope/updates.h"
@@ -262,6 +263,7 @@ void Runtime::enter(const OpenCall& open) {
     checks_.end_pass();
     model_state_.begin_backward();
     if (card_) card_->card.begin_backward(model_state_.do_gradients_leave());
+    if (card_) note_backward_on(device_.id());
     ledger_.note_backward();
     logs_.on_backward_begins();
     census_.expect_peak();
