@@ -2,8 +2,10 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <dtr/dtr.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <ranges>
 #include <unordered_set>
 
@@ -65,6 +67,16 @@ Scope* innermost_of(const Lock& lock, const Opener& opener) {
 bool is_in_key_guard() { return c10::InferenceMode::is_enabled() || runtime::is_in_backward(); }
 
 thread_local bool has_set_a_budget = false;
+
+// exit() frees the thread's variables, PyTorch's current streams among them, before it runs any
+// handler or static destructor. A budget that ends in one of those must leave its device alone.
+std::atomic<bool> is_process_exiting = false;
+
+struct ExitWatch {
+  ~ExitWatch() {
+    if (gettid() == getpid()) is_process_exiting = true;
+  }
+};
 
 // Returns the budget before, to be closed without the lock.
 std::shared_ptr<Budget> replace_unscoped(std::shared_ptr<Budget> budget) {
@@ -175,6 +187,7 @@ Limit::Limit(const std::string& text)
 }
 
 Budget::Budget(const Limit& limit, const Options& options) {
+  thread_local const ExitWatch watch;
   runtime::discard_failed_backward();
   const Opener opener = this_opener();
   Settings settings;
@@ -221,6 +234,10 @@ Budget::~Budget() {
 }
 
 void Budget::close() {
+  if (is_process_exiting) {
+    const Lock lock;
+    return Runtime::get(lock, scope_->device).end_log(*scope_);
+  }
   runtime::discard_failed_backward();
   const Lock lock;
   const auto stop = c10::make_scope_exit([] {
@@ -252,7 +269,10 @@ std::shared_ptr<Budget> set_memory_budget(const Limit& limit, const Options& opt
   internal::validate(options);
   internal::check_may_set_budget();
   // A budget that is never unset must still leave a complete log.
-  [[maybe_unused]] static const int kRegistered = std::atexit([] { replace_unscoped(nullptr); });
+  [[maybe_unused]] static const int kRegistered = std::atexit([] {
+    is_process_exiting = true;  // This thread may have no ExitWatch.
+    replace_unscoped(nullptr);
+  });
   unset_memory_budget();
   auto budget = std::make_shared<Budget>(limit, options);
   replace_unscoped(budget);

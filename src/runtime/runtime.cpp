@@ -146,6 +146,11 @@ void Runtime::close(Scope& scope) {
   if (log) flush_unlocked(*log);
 }
 
+void Runtime::end_log(Scope& scope) {
+  logs_.end(scope);
+  if (scope.log) flush_unlocked(*scope.log);
+}
+
 void Runtime::finish_input_checks(bool waits) {
   const auto stop = c10::make_scope_exit([&] { stop_if_idle(); });
   checks_.flush();

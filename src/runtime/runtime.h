@@ -35,6 +35,8 @@ class Runtime final : private TrackedStorages::Listener {
   // These may free the lock.
   void open(const std::shared_ptr<Scope>& scope, const std::optional<std::string>& log_path);
   void close(Scope& scope);
+  // For a scope that stays open. It uses none of the device's streams.
+  void end_log(Scope& scope);
   void run(Call& call);
   // Throws if the file cannot be made; or, with the new log begun, if the old one was cut short.
   void start_log(Scope& scope, const std::string& path);

@@ -1,7 +1,11 @@
-"""A program that ends right after its backward pass exits cleanly."""
+"""A program exits cleanly right after a backward pass, or with its budget still open."""
 
+import json
+import os
 import subprocess
 import sys
+
+import pytest
 
 SETUP = """
 import os, threading, time
@@ -42,10 +46,23 @@ if os.fork():
     print("child's status", os.wait()[1])
 """
 
+NEVER_UNSET = """
+model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3))).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+run = dtr.set_memory_budget("1GiB", log=os.environ["LOG"])
+for _ in range(3):
+    model(torch.randn(512, 256, device="cuda")).sum().backward()
+    optimizer.step()
+"""
 
-def run(source):
+# The C library then overwrites all that is freed, so that reading it goes wrong every time.
+POISON = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+
+
+def run(source, **environment):
     return subprocess.run(
         [sys.executable, "-c", SETUP + source],
+        env=os.environ | environment,
         capture_output=True,
         text=True,
         timeout=120,
@@ -63,3 +80,15 @@ def test_a_forked_child_does_not_look_for_its_parents_thread():
     done = run(FORK)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "child's status 0\n"
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "outcome"),
+    [("", 0, "complete"), ("model(torch.randn(64, 256, device='cuda')); 1 / 0", 1, "failed")],
+)
+def test_a_budget_that_is_never_unset_ends_its_log(tmp_path, ending, status, outcome):
+    log = tmp_path / "log.jsonl"
+    done = run(NEVER_UNSET + ending, LOG=str(log), **POISON)
+    assert done.returncode == status, done.stderr
+    assert "torch_dtr" not in done.stderr
+    assert json.loads(log.read_text().splitlines()[-1])["OUTCOME"] == outcome
