@@ -72,6 +72,7 @@ thread_local bool has_set_a_budget = false;
 // handler or static destructor. A budget that ends in one of those must leave its device alone.
 std::atomic<bool> is_process_exiting = false;
 
+// As a variable of the main thread, it tells of the exit before any static Budget is destroyed.
 struct ExitWatch {
   ~ExitWatch() {
     if (gettid() == getpid()) is_process_exiting = true;

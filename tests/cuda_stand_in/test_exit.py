@@ -1,11 +1,9 @@
 """A program exits cleanly right after a backward pass, or with its budget still open."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
+from new_process import run_with
 
 SETUP = """
 import os, threading, time
@@ -59,25 +57,14 @@ for _ in range(3):
 POISON = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
-def run(source, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", SETUP + source],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
-
-
 def test_the_exit_waits_until_autograds_thread_has_freed_the_pass():
-    done = run(SLOW_CLEANUP)
+    done = run_with(SETUP + SLOW_CLEANUP)
     assert done.returncode == 0, done.stderr
     assert "cleaned up" in done.stdout
 
 
 def test_a_forked_child_does_not_look_for_its_parents_thread():
-    done = run(FORK)
+    done = run_with(SETUP + FORK)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "child's status 0\n"
 
@@ -88,7 +75,7 @@ def test_a_forked_child_does_not_look_for_its_parents_thread():
 )
 def test_a_budget_that_is_never_unset_ends_its_log(tmp_path, ending, status, outcome):
     log = tmp_path / "log.jsonl"
-    done = run(NEVER_UNSET + ending, LOG=str(log), **POISON)
+    done = run_with(SETUP + NEVER_UNSET + ending, LOG=str(log), **POISON)
     assert done.returncode == status, done.stderr
     assert "torch_dtr" not in done.stderr
     assert json.loads(log.read_text().splitlines()[-1])["OUTCOME"] == outcome

@@ -1,14 +1,12 @@
 """The limit on PyTorch's real allocators: exact from the first call, and never ignored."""
 
-import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from cuda_stand_in import count
+from new_process import run_with
 from torch import nn
 
 import torch_dtr as dtr
@@ -26,17 +24,6 @@ for _ in range(3):
     assert run.stats.recomputed_ops > 0
     assert torch.cuda.max_memory_allocated() <= run.stats.limit_bytes
 """
-
-
-def run_with(source, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", source],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@
 namespace dtr::runtime {
 
 void note_backward_on(c10::Device accelerator);
-// Returns when those accelerators' threads are done with all passes that have ended. Gives up after
-// some seconds, as a daemon thread's pass may never end. REQUIRES: neither the lock nor the GIL.
+// Returns when the thread of each noted accelerator has freed all passes that have ended. Gives up
+// after some seconds, as a daemon thread's pass may never end.
+// REQUIRES: neither the lock nor the GIL is held.
 void wait_for_autograd_threads();
 
 }  // namespace dtr::runtime
