@@ -23,6 +23,13 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 option(CMAKE_UNITY_BUILD "Compile each target's sources together" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
+# See cmake/profile/Profile.cmake.
+include(CMakeDependentOption)
+cmake_dependent_option(
+  DTR_USE_PROFILE "Compile the runtime by a profile, which the build takes" ON
+  "CMAKE_CXX_COMPILER_ID STREQUAL GNU;CMAKE_BUILD_TYPE STREQUAL Release;NOT CMAKE_CROSSCOMPILING;NOT DTR_SANITIZE;NOT DTR_SANITIZE_THREADS"
+  OFF)
+
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})

@@ -7,7 +7,7 @@ find_library(torch_python torch_python NO_CACHE REQUIRED
              HINTS ${DTR_TORCH_library_dir} ${DTR_TORCH_version_file}/../lib)
 target_include_directories(dtr_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(dtr_python PRIVATE dtr dtr_warnings ${torch_python})
-target_compile_options(dtr_python PRIVATE -O1)  # Nothing here is on a hot path.
+target_compile_options(dtr_python PRIVATE -O1)  # Little here is on a hot path.
 set_target_properties(dtr_python PROPERTIES OUTPUT_NAME _C UNITY_BUILD ON
                       LIBRARY_OUTPUT_DIRECTORY ${stage}/builds/${DTR_TORCH_version})
 

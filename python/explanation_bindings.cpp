@@ -1,5 +1,6 @@
 #include "explanation_bindings.h"
 
+#include <array>
 #include <deque>
 #include <mutex>
 
@@ -39,6 +40,34 @@ struct Site {
 std::vector<Site>& sites() {
   static auto* const all = new std::vector<Site>;
   return *all;
+}
+
+thread_local std::size_t current_site = 0;  // 0 is outside any module.
+
+// Null, with Python's error set, unless `place` is one in sites().
+const Site* find_site(PyObject* place) {
+  const std::size_t index = PyLong_AsSize_t(place);
+  if (index < sites().size()) return &sites()[index];
+  PyErr_SetString(PyExc_ValueError, "there is no such site");
+  return nullptr;
+}
+
+// Each call of a module makes these two calls, so they do without pybind11's slower dispatch.
+// The first gives the outer site, or 0 if it has entered none and Python must see to the call.
+PyObject* enter_inner_site(PyObject* /*self*/, PyObject* place) {
+  const Site* site = find_site(place);
+  if (site == nullptr) return nullptr;
+  const auto index = static_cast<std::size_t>(site - sites().data());
+  const bool has_entered = index != 0 && dtr::internal::enter_inner_module(site->label);
+  return PyLong_FromSize_t(has_entered ? std::exchange(current_site, index) : 0);
+}
+
+PyObject* return_to_site(PyObject* /*self*/, PyObject* place) {
+  const Site* site = find_site(place);
+  if (site == nullptr) return nullptr;
+  current_site = site - sites().data();
+  dtr::internal::return_to_module(site->label);
+  Py_RETURN_NONE;
 }
 
 }  // namespace
@@ -89,15 +118,14 @@ void bind_explanations(py::module_& module) {
   module.def("note_optimizer_state", &internal::note_optimizer_state);
   module.def("is_noted", &internal::is_noted);
   module.def("note_failure", &internal::note_failure);
-  // These take and give places in sites(), where 0 is outside any module.
   sites().push_back({});
-  static thread_local std::size_t current = 0;
-  module.def("current_site", [] { return current; });
+  module.def("current_site", [] { return current_site; });
   module.def("enter_site", [](std::size_t site) {
     internal::enter_module(sites().at(site).label, sites()[site].modules);
-    return std::exchange(current, site);
+    return std::exchange(current_site, site);
   });
-  module.def("return_to_site", [](std::size_t site) {
-    internal::return_to_module(sites().at(current = site).label);
-  });
+  static std::array<PyMethodDef, 3> quick{{{"enter_inner_site", &enter_inner_site, METH_O},
+                                           {"return_to_site", &return_to_site, METH_O},
+                                           {}}};
+  if (PyModule_AddFunctions(module.ptr(), quick.data()) != 0) throw py::error_already_set();
 }

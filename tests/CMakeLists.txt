@@ -40,7 +40,9 @@ if(DTR_WITH_TORCH)
   add_subdirectory(simulated_device)
   # The other parts are tested in the library's own objects.
   dtr_test_suite(runtime_units $<TARGET_PROPERTY:dtr,LINK_LIBRARIES>)
-  target_sources(runtime_units_tests PRIVATE $<TARGET_OBJECTS:dtr> $<TARGET_OBJECTS:simulated_device>)
+  target_sources(runtime_units_tests PRIVATE $<TARGET_OBJECTS:dtr_on_the_path>
+                 $<TARGET_OBJECTS:dtr_off_the_path> $<TARGET_OBJECTS:dtr>
+                 $<TARGET_OBJECTS:simulated_device>)
   target_include_directories(runtime_units_tests PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(runtime_units_tests PRIVATE -O0)
 endif()

@@ -6,6 +6,7 @@
 #include "locking/lock.h"
 #include "operators/arguments.h"
 #include "runtime/runtime.h"
+#include "runtime/scope/autograd_clock.h"
 #include "runtime/scope/modules.h"
 #include "runtime/scope/updates.h"
 
@@ -58,6 +59,14 @@ void enter_module(std::string_view label, int modules) {
   }
   ++position.calls;
   position.label = label;
+}
+
+bool enter_inner_module(std::string_view label) {
+  runtime::ModulePosition& position = runtime::this_threads_module();
+  if (position.label.empty() || runtime::is_in_backward()) return false;
+  ++position.calls;
+  position.label = label;
+  return true;
 }
 
 void return_to_module(std::string_view label) { runtime::this_threads_module().label = label; }

@@ -13,6 +13,8 @@ namespace dtr::internal {
 DTR_API std::string_view intern_label(std::string_view label);
 // `modules` is how many the module contains, which matters if it is the thread's outermost.
 DTR_API void enter_module(std::string_view label, int modules);
+// Does the same inside another module and outside a backward pass, and returns whether it has.
+DTR_API bool enter_inner_module(std::string_view label);
 DTR_API void return_to_module(std::string_view label);
 
 // `is_looked_up` is true for an embedding's table, whose rows are no layer's outputs.

@@ -85,6 +85,7 @@ class Accelerator final : public Device {
   Bytes capacity_ = 0;
 
   // As of the last count. Guarded by Device::mutex_.
+  Bytes allocated_ = 0;
   Bytes reserved_ = 0;
   Bytes reserved_peak_ = 0;
   std::int64_t allocators_flushes_ = 0;

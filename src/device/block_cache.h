@@ -38,6 +38,9 @@ class BlockCache {
   // Whether it notes a Python traceback for each block.
   virtual bool records_history() { return false; }
 
+  // False if it is known that the allocator has done nothing since the last call.
+  virtual bool take_may_have_changed() { return true; }
+
   // The rest is called only if this is true.
   virtual bool shows_blocks() const { return false; }
   // Calls `allocate`, but gives up with a null pointer before the allocator asks the driver.

@@ -41,6 +41,12 @@ void Device::Claim::commit() {
   device_.claimed_ -= std::exchange(bytes_, 0);
 }
 
+void Device::Claim::commit_cached() {
+  if (device_.count_ + device_.claimed_ >= std::min<Bytes>(device_.least_high_, device_.promised_))
+    return commit();
+  device_.uncounted_ += std::exchange(bytes_, 0);
+}
+
 void Device::set_gate(Gate* gate, Bytes limit, Bytes promised) {
   gate_ = gate;
   limit_ = limit;
@@ -61,7 +67,10 @@ void Device::remove(Bytes bytes) {
 }
 
 void Device::recount(const std::scoped_lock<std::mutex>& /*of_mutex*/) {
-  if (frees_ == Frees::kUnseen) change_count(count_elsewhere() - count_);
+  if (frees_ == Frees::kReported) return;
+  const Bytes uncounted = uncounted_ != 0 ? uncounted_.exchange(0) : 0;
+  change_count(count_elsewhere() - count_);
+  if (uncounted != 0) claimed_ -= uncounted;
 }
 
 void Device::change_count(Bytes bytes) {
@@ -77,6 +86,7 @@ void Device::change_count(Bytes bytes) {
 
 Bytes Device::read(std::vector<Bytes>& highs) {
   highs.clear();
+  ignore_highs_below(0);
   if (frees_ == Frees::kReported && !changed_.load(std::memory_order_relaxed)) return count_;
   const std::scoped_lock lock(mutex_);
   recount(lock);

@@ -30,6 +30,11 @@ class Gate {
   virtual void withdraw(const locking::LockProof& lock, Bytes least) = 0;
 };
 
+// Note [Counting less often]
+// Reading an accelerator's count takes a quarter of the time of an allocation. Unless a trace is
+// made, that count matters only near the limit or a peak. So below those, an allocation just leaves
+// its claim standing. The claims overstate what is in use, and the next count ends them.
+//
 // Every allocation makes a claim first, which makes the limit exact. The count is thread-safe. For
 // all else but lock_for_allocation, callers hold the runtime's lock.
 class Device {
@@ -48,6 +53,8 @@ class Device {
 
     // The allocation has succeeded.
     void commit();
+    // The same for a block from an accelerator's cache; see Note [Counting less often].
+    void commit_cached();
 
    private:
     Device& device_;
@@ -80,6 +87,8 @@ class Device {
   // Returns the bytes in use. `highs` receives the successive maxima of the bytes allocated, less
   // those freed, since the last reading.
   Bytes read(std::vector<Bytes>& highs);
+  // Until the next reading, nobody needs to know of highs below this.
+  void ignore_highs_below(Bytes bytes) { least_high_.store(bytes, std::memory_order_relaxed); }
   // Leaves bytes that the engine has just freed out of that growth.
   void discount(Bytes bytes);
   // The most bytes in use after an allocation since the last call, or 0.
@@ -144,6 +153,8 @@ class Device {
   // With Frees::kUnseen the true count may be lower. Changed under mutex_.
   std::atomic<Bytes> count_ = 0;
   std::atomic<Bytes> claimed_ = 0;
+  std::atomic<Bytes> uncounted_ = 0;  // Those of the claims that have been allocated.
+  std::atomic<Bytes> least_high_ = 0;
   std::atomic<bool> changed_ = false;  // Since the last reading.
   std::atomic<Gate*> gate_ = nullptr;
   std::atomic<Bytes> limit_ = engine::kNoLimit;

@@ -248,6 +248,8 @@ void Runtime::run(Call& call) {
   try {
     enter(open);
     census_.after_call(calls_.run(open));
+    if (card_ && scopes_.any_open() && !engine_.is_traced())
+      device_.ignore_highs_below(census_.least_telling_high());
     open.running.end();
     model_state_.after_call(call, open.at);
   } catch (...) {

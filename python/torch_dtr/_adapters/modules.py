@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling  # noqa: F401 (read through _torch_dtr)
 
 from .. import _notices
 from .._native import _C
@@ -26,8 +27,10 @@ from .dtensor import local_shard
 _plain_call: Any = None  # A copy of that function as PyTorch has it.
 # The new code runs with the globals of that function, and finds this module there too.
 _torch_dtr: Any = sys.modules[__name__]
+enter_inner_site, return_to_site = _C.enter_inner_site, _C.return_to_site
 
 _sites: dict[int, int] = {}  # By the id of a module.
+_inner_sites: dict[int, int] = {}  # The same, of those whose calls need none of _enter's checks.
 _watches: dict[int, weakref.ref[nn.Module]] = {}  # They remove those ids.
 # Of the outermost modules: its owner and its id. swap_tensors refuses a tensor that has a weakref.
 _first_weights: dict[int, tuple[weakref.ref[nn.Module], int]] = {}
@@ -42,13 +45,14 @@ _budgets_lock = threading.Lock()
 
 @skipped
 def _call_in_site(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling():
-        return _torch_dtr._plain_call(self, *args, **kwargs)
-    outer = _torch_dtr._enter(self)
+    ours = _torch_dtr
+    if ours.is_dynamo_compiling():
+        return ours._plain_call(self, *args, **kwargs)
+    outer = ours.enter_inner_site(ours._inner_sites.get(id(self), 0)) or ours._enter(self)
     try:
-        return _torch_dtr._plain_call(self, *args, **kwargs)
+        return ours._plain_call(self, *args, **kwargs)
     finally:
-        _torch_dtr._C.return_to_site(outer)
+        ours.return_to_site(outer)
 
 
 @contextmanager
@@ -91,6 +95,8 @@ def _code_that_names(code: types.CodeType) -> types.CodeType:
 
 @untraced
 def _enter(module: nn.Module) -> int:
+    if torch.compiler.is_compiling():  # As torch.export does, with fake weights.
+        return _C.current_site()
     if torch._C._current_graph_task_id() != -1:
         _notices.on_call_in_backward(module)
     key = id(module)
@@ -124,6 +130,7 @@ def _name_tree(root: nn.Module) -> None:
                 f"{path} ({kind})" if path else kind, 0 if path else len(modules)
             )
         _first_weights.pop(key, None)
+        _inner_sites[key] = _sites[key]
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         for weight in (*_own(module, "_parameters"), *_own(module, "_buffers")):
             if isinstance(weight, torch.Tensor):
@@ -137,6 +144,7 @@ def _name_tree(root: nn.Module) -> None:
     owner = next((module for _, module in modules if _first_weight_of(module) is not None), None)
     if owner is not None:
         _first_weights[id(root)] = weakref.ref(owner), id(_first_weight_of(owner))
+        del _inner_sites[id(root)]
         if renames and on_new_weights is not None:
             on_new_weights()
 
@@ -165,5 +173,5 @@ def _own(module: nn.Module, table: str) -> list[Any]:
 
 
 def _forget(key: int) -> None:
-    for table in (_sites, _watches, _first_weights):
+    for table in (_sites, _inner_sites, _watches, _first_weights):
         table.pop(key, None)

@@ -93,6 +93,8 @@ class CudaCache final : public BlockCache {
   bool shows_blocks() const override { return is_native_; }
   bool records_history() override { return is_native_ && allocator_.isHistoryEnabled(); }
 
+  bool take_may_have_changed() override { return follower_.take_may_have_changed(); }
+
   c10::DataPtr take_cached(c10::function_ref<c10::DataPtr()> allocate) override {
     const auto leave = c10::make_scope_exit(
         [outer = std::exchange(wants_cached_block, true)] { wants_cached_block = outer; });

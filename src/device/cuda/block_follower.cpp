@@ -13,8 +13,9 @@ constexpr std::size_t kMostReports = 1 << 17;
 
 const BlockMap& BlockFollower::map_of(Pool pool) {
   if (!pool.second) follows_small_blocks_ = true;
-  if (!std::exchange(is_attached_, true)) {
+  if (!is_attached_) {
     allocator::attachAllocatorTraceTracker([this](const TraceEntry& entry) { note(entry); });
+    is_attached_ = true;
   }
   catch_up();
   const auto found = maps_.find(pool);
@@ -23,10 +24,9 @@ const BlockMap& BlockFollower::map_of(Pool pool) {
 }
 
 void BlockFollower::note(const TraceEntry& entry) {
-  if (has_dropped_reports_ || entry.device_ != device_ ||
-      entry.mempool_ != c10::MempoolId_t(0, 0)) {
-    return;
-  }
+  if (entry.device_ != device_) return;
+  has_changed_.store(true, std::memory_order_release);
+  if (has_dropped_reports_ || entry.mempool_ != c10::MempoolId_t(0, 0)) return;
   const auto bytes = static_cast<engine::Bytes>(entry.size_);
   const auto report = [&](bool is_large) {
     if (!is_large && !follows_small_blocks_) return;

@@ -20,6 +20,10 @@ class BlockFollower {
   using Pool = std::pair<const void*, bool>;
   // As BlockCache::blocks_for. The allocator is followed from the first call on.
   const BlockMap& map_of(Pool pool);
+  // As BlockCache::take_may_have_changed.
+  bool take_may_have_changed() {
+    return !is_attached_ || (has_changed_ && has_changed_.exchange(false));
+  }
 
  private:
   using TraceEntry = c10::CachingDeviceAllocator::TraceEntry;
@@ -38,13 +42,14 @@ class BlockFollower {
 
   c10::DeviceIndex device_;
   const BlockCache& cache_;
-  bool is_attached_ = false;
+  std::atomic<bool> is_attached_ = false;
   std::map<Pool, BlockMap> maps_;  // One that is in doubt is dropped.
   std::vector<Report> applying_;
 
   // The allocator reports under its own lock, where we must not take the runtime's.
   std::mutex mutex_;
   std::vector<Report> reports_;
+  std::atomic<bool> has_changed_ = true;
   std::atomic<bool> follows_small_blocks_ = false;  // Few programs ever need that.
   std::atomic<bool> has_dropped_reports_ = false;
 };

@@ -12,8 +12,13 @@ c10::DataPtr Placer::supply(Bytes bytes) {
   try {
     device::Stopwatch::pause_this_threads();
     device::Device::Claim claim(device_, bytes, device_.cache().block_bytes(bytes));
-    c10::DataPtr block = find_block(bytes);
-    claim.commit();
+    c10::DataPtr block = take_from_cache(bytes);
+    if (block) {
+      claim.commit_cached();
+    } else {
+      block = find_block(bytes);
+      claim.commit();
+    }
     device::Stopwatch::resume_this_threads();
     return block;
   } catch (std::exception& error) {
@@ -33,21 +38,24 @@ Bytes Placer::room_for_workspace(Bytes cached) {
   return lock ? finder_.get(*lock).room_for_workspace(cached) : cached;
 }
 
-c10::DataPtr Placer::find_block(Bytes bytes) {
-  if (!device_.cache().shows_blocks()) return allocate_or_evict(bytes);
-  c10::DataPtr block;
+c10::DataPtr Placer::take_from_cache(Bytes bytes) {
+  if (!device_.cache().shows_blocks()) return {};
   card_.note_request(bytes);
   if (card_.is_packing() && bytes > device::BlockCache::kLargestSmallBlock &&
       !KernelScope::is_recorded()) {
-    if (const auto lock = device_.lock_for_allocation())
-      block = finder_.get(*lock).take_lowest(bytes);
+    if (const auto lock = device_.lock_for_allocation()) {
+      if (c10::DataPtr block = finder_.get(*lock).take_lowest(bytes)) return block;
+    }
   }
-  if (!block) block = device_.take_cached(bytes);
-  if (!block) {
-    if (const auto lock = device_.lock_for_allocation())
-      block = finder_.get(*lock).take_without_growing(bytes);
+  return device_.take_cached(bytes);
+}
+
+c10::DataPtr Placer::find_block(Bytes bytes) {
+  if (!device_.cache().shows_blocks()) return allocate_or_evict(bytes);
+  if (const auto lock = device_.lock_for_allocation()) {
+    if (c10::DataPtr block = finder_.get(*lock).take_without_growing(bytes)) return block;
   }
-  return block ? std::move(block) : allocate_or_evict(bytes);
+  return allocate_or_evict(bytes);
 }
 
 c10::DataPtr Placer::allocate_or_evict(Bytes bytes) {

@@ -20,6 +20,7 @@ class Placer final : public device::Supplier {
   Bytes room_for_workspace(Bytes cached) override;
 
  private:
+  c10::DataPtr take_from_cache(Bytes bytes);  // Null if it has no block.
   c10::DataPtr find_block(Bytes bytes);
   c10::DataPtr allocate_or_evict(Bytes bytes);
 

@@ -30,9 +30,12 @@ void Census::after_call(engine::Nanos cost) {
   // Without a cost this is no call, and what was noticed or reserved meanwhile counts too.
   const Bytes high = std::max(device_.take_high(), cost == 0 ? device_.bytes_in_use() : 0);
   std::shared_ptr<const Snapshot> taken;
+  least_telling_high_ = engine::kNoLimit;
   scopes_.for_each_counting([&](Scope& scope) {
     const Snapshot* last = scope.snapshot.get();
-    if (last != nullptr && high < last->peak - last->peak / 100) return;
+    const Bytes least = last != nullptr ? last->peak - last->peak / 100 : 0;
+    least_telling_high_ = std::min(least_telling_high_, least);
+    if (high < least) return;
     const bool is_far_higher = last == nullptr || high > last->peak + last->peak / 8;
     // Under a limit many moments tie. The one with the least to evict tells the most.
     const bool tells_more = is_far_higher || high > last->peak + last->peak / 256 ||

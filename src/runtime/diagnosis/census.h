@@ -23,6 +23,8 @@ class Census {
 
   // `cost` is the time of the call that has just ended.
   void after_call(engine::Nanos cost);
+  // As of that call. No lower count of bytes is the peak of any scope, or near it.
+  Bytes least_telling_high() const { return least_telling_high_; }
   // Allows a few lists at once, where a peak is likely.
   void expect_peak();
 
@@ -41,6 +43,7 @@ class Census {
   const Roles& roles_;
   const Origins& origins_;
   engine::Nanos credit_ = 0;
+  Bytes least_telling_high_ = 0;
 };
 
 }  // namespace dtr::runtime
