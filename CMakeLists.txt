@@ -23,7 +23,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 option(CMAKE_UNITY_BUILD "Compile each target's sources together" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
-# See cmake/profile/Profile.cmake.
+# See cmake/branch_profile/BranchProfile.cmake.
 include(CMakeDependentOption)
 cmake_dependent_option(
   DTR_USE_PROFILE "Compile the runtime by a profile, which the build takes" ON

@@ -27,7 +27,7 @@ target_link_libraries(dtr_off_the_path PRIVATE dtr_runtime_options)
 if(DTR_USE_PROFILE)
   get_target_property(engines_part dtr_engine DTR_ON_THE_PATH)
   target_sources(dtr_on_the_path PRIVATE ${engines_part})
-  include(${PROJECT_SOURCE_DIR}/cmake/profile/Profile.cmake)
+  include(${PROJECT_SOURCE_DIR}/cmake/branch_profile/BranchProfile.cmake)
   dtr_compile_by_profile(dtr_on_the_path dtr_off_the_path)
 endif()
 

@@ -104,6 +104,42 @@ def test_values_that_move_to_larger_blocks_keep_the_limit():
     assert run.stats.peak_bytes <= limit
 
 
+def climb(x, results):
+    """Holds so many results at once, each after a temporary that is freed unseen."""
+    return len([(torch.empty_like(x).numel(), x.sin()) for _ in range(results)])
+
+
+@pytest.mark.parametrize("results", [5, 20, 21, 40])
+def test_peaks_are_exact_after_calm_steps(results):
+    x = torch.empty(MIB, device="cuda")
+    climb(x, 50)  # From now on the cache has every block.
+    torch.cuda.reset_peak_memory_stats()
+    with dtr.budget("1TiB", policy="online") as outer:
+        for _ in range(3):
+            climb(x, 20)
+        first_peak = torch.cuda.max_memory_allocated()
+        climb(x, results)
+        assert outer.stats.peak_bytes == torch.cuda.max_memory_allocated() >= first_peak
+        torch.cuda.reset_peak_memory_stats()
+        with dtr.budget("1TiB") as inner:
+            torch.empty(3 * MIB, device="cuda")
+        assert inner.stats.peak_bytes == torch.cuda.max_memory_allocated() < first_peak
+
+
+def test_the_limit_holds_and_evicts_nothing_early_after_calm_steps():
+    x = torch.empty(MIB, device="cuda")
+    climb(x, 50)
+    limit = torch.cuda.memory_allocated() + 24 * x.nbytes
+    torch.cuda.reset_peak_memory_stats()
+    with dtr.budget(limit, policy="online") as run:
+        for results in (20, 3, 3, 3, 3, 3, 20):
+            climb(x, results)
+        assert run.stats.evictions == 0
+        climb(x, 40)
+    assert run.stats.evictions > 0
+    assert run.stats.peak_bytes == torch.cuda.max_memory_allocated() <= limit
+
+
 def test_no_interrupt_is_lost_among_new_shapes():
     fired = []
 

@@ -1,6 +1,6 @@
 # Most of the branches on an operator's path are for rare cases, which the compiler cannot know. So
 # that path is compiled twice: first to count its branches in a few training steps on the CPU, and
-# then by those counts. That saves about a quarter of our time on the host, also on a GPU.
+# then by those counts. That saves about a quarter of our time on the host, for any device.
 #
 # `path` and `rest` are the object libraries that make up the runtime.
 function(dtr_compile_by_profile path rest)
