@@ -1,5 +1,5 @@
-# The runtime: all that needs torch. It is compiled in two units, one for each of two cores. The
-# first has the path that every operator takes.
+# The runtime: all that needs torch. It has two units: the path that every operator takes, which is
+# compiled by a profile, and the rest.
 file(GLOB_RECURSE on_the_path CONFIGURE_DEPENDS api/*.cpp checkpoint_tensor/*.cpp cost/*.cpp
      hooks/*.cpp locking/*.cpp operators/*.cpp overloads/*.cpp replay/*.cpp runtime/*.cpp
      transfer/*.cpp)
@@ -31,7 +31,7 @@ if(DTR_USE_PROFILE)
   dtr_compile_by_profile(dtr_on_the_path dtr_off_the_path)
 endif()
 
-# The linker takes an inline function from the first object that has it.
+# The profiled unit comes first, as the linker takes each inline function from the first that has it.
 add_library(dtr SHARED $<TARGET_OBJECTS:dtr_on_the_path> $<TARGET_OBJECTS:dtr_off_the_path>)
 add_library(dtr::dtr ALIAS dtr)
 target_include_directories(dtr PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -9,7 +9,11 @@ function(dtr_compile_by_profile path rest)
   get_target_property(includes ${path} SOURCES)
   list(TRANSFORM includes REPLACE "(.+)" "#include \"\\1\"  // NOLINT(bugprone-suspicious-include)\n")
   list(JOIN includes "" includes)
-  file(CONFIGURE OUTPUT ${base}.cpp CONTENT "${includes}" @ONLY)
+  # The script's hash is in that source, so that changing the script compiles it again.
+  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/count_branches.py)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script})
+  file(SHA1 ${script} hash)
+  file(CONFIGURE OUTPUT ${base}.cpp CONTENT "// ${hash}\n${includes}" @ONLY)
   set_target_properties(${path} PROPERTIES SOURCES ${base}.cpp UNITY_BUILD OFF)
 
   add_library(dtr_counting_path OBJECT ${base}.cpp)
@@ -23,12 +27,12 @@ function(dtr_compile_by_profile path rest)
   target_link_libraries(dtr_counting PRIVATE dtr_runtime_options)
   target_link_options(dtr_counting PRIVATE -fprofile-generate)
 
-  set(script ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/count_branches.py)
   add_custom_command(
     OUTPUT ${base}.gcda DEPENDS dtr_counting ${script} VERBATIM
     COMMENT "Counting branches (if this fails, build with -DDTR_USE_PROFILE=OFF)"
     COMMAND ${CMAKE_COMMAND} -E rm -f ${base}.gcda
-    COMMAND ${Python_EXECUTABLE} ${script} $<TARGET_FILE:dtr_counting>)
+    COMMAND ${CMAKE_COMMAND} -E env --unset=GCOV_PREFIX --unset=GCOV_PREFIX_STRIP
+            ${Python_EXECUTABLE} ${script} $<TARGET_FILE:dtr_counting>)
   add_custom_target(dtr_counts DEPENDS ${base}.gcda)
 
   add_dependencies(${path} dtr_counts)

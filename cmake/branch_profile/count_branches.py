@@ -1,6 +1,6 @@
 """count_branches.py LIBRARY: trains a small transformer on the library that counts its branches.
 
-See BranchProfile.cmake. The counts decide only how the code is laid out, and never what it computes.
+See BranchProfile.cmake. The counts decide how the code is laid out, and never what it computes.
 """
 
 import ctypes

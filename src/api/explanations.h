@@ -13,7 +13,7 @@ namespace dtr::internal {
 DTR_API std::string_view intern_label(std::string_view label);
 // `modules` is how many the module contains, which matters if it is the thread's outermost.
 DTR_API void enter_module(std::string_view label, int modules);
-// Does the same inside another module and outside a backward pass, and returns whether it has.
+// A quicker enter_module. In a backward pass, or outside any module, it only returns false.
 DTR_API bool enter_inner_module(std::string_view label);
 DTR_API void return_to_module(std::string_view label);
 

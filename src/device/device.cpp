@@ -42,7 +42,9 @@ void Device::Claim::commit() {
 }
 
 void Device::Claim::commit_cached() {
-  if (device_.count_ + device_.claimed_ >= std::min<Bytes>(device_.least_high_, device_.promised_))
+  // Read first, because a recount on another thread raises the count before it lowers the claims.
+  const Bytes claimed = device_.claimed_;
+  if (claimed + device_.count_ >= std::min<Bytes>(device_.least_high_, device_.promised_))
     return commit();
   device_.uncounted_ += std::exchange(bytes_, 0);
 }

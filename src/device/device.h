@@ -1,4 +1,12 @@
 // What the runtime needs to know of one device: its memory, its streams and its clock.
+//
+// Note [Counting less often]
+// Asking an accelerator's allocator for its count takes a quarter as long as an allocation. So:
+//  - While no log or plan records the step, the count matters only near the limit or a peak. Below
+//    those, an allocation does not ask, and keeps its claim until the next time that anything does.
+//    The last count plus the claims is then never below the truth, as all allocations are hooked.
+//  - Once the cache has been crowded, the allocator reports what it does. It is then asked only if
+//    it has done something since the last time.
 #pragma once
 
 #include <c10/core/Storage.h>
@@ -30,11 +38,6 @@ class Gate {
   virtual void withdraw(const locking::LockProof& lock, Bytes least) = 0;
 };
 
-// Note [Counting less often]
-// Reading an accelerator's count takes a quarter of the time of an allocation. Unless a trace is
-// made, that count matters only near the limit or a peak. So below those, an allocation just leaves
-// its claim standing. The claims overstate what is in use, and the next count ends them.
-//
 // Every allocation makes a claim first, which makes the limit exact. The count is thread-safe. For
 // all else but lock_for_allocation, callers hold the runtime's lock.
 class Device {
@@ -87,7 +90,7 @@ class Device {
   // Returns the bytes in use. `highs` receives the successive maxima of the bytes allocated, less
   // those freed, since the last reading.
   Bytes read(std::vector<Bytes>& highs);
-  // Until the next reading, nobody needs to know of highs below this.
+  // Until the next call of `read`, highs below this may go unnoticed.
   void ignore_highs_below(Bytes bytes) { least_high_.store(bytes, std::memory_order_relaxed); }
   // Leaves bytes that the engine has just freed out of that growth.
   void discount(Bytes bytes);

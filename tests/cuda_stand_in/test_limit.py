@@ -140,6 +140,30 @@ def test_the_limit_holds_and_evicts_nothing_early_after_calm_steps():
     assert run.stats.peak_bytes == torch.cuda.max_memory_allocated() <= limit
 
 
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_blocks_that_other_libraries_take_from_the_cache_count(is_crowded):
+    x = torch.empty(16 * MIB, device="cuda")
+    limit = torch.cuda.memory_allocated() + 24 * x.nbytes
+    if is_crowded:  # From then on the allocator reports to us.
+        with dtr.budget(limit):
+            held = [x[: 16 * MIB - 400_000 * i].sin() for i in range(30)]
+            torch.empty(16 * x.numel(), device="cuda")
+        del held
+    climb(x, 50)
+    torch.cuda.reset_peak_memory_stats()
+    with dtr.budget(limit, policy="online") as run:
+        for results in (21, 21, 1):
+            climb(x, results)
+        assert run.stats.evictions == 0
+        blocks = [torch.cuda.caching_allocator_alloc(x.nbytes) for _ in range(12)]
+        held = [x.sin() for _ in range(16)]
+        blocks.append(torch.cuda.caching_allocator_alloc(4 * x.nbytes))
+        for block in blocks:
+            torch.cuda.caching_allocator_delete(block)
+    assert sum(map(dtr.is_evicted, held)) >= 8
+    assert run.stats.peak_bytes == torch.cuda.max_memory_allocated() <= limit
+
+
 def test_no_interrupt_is_lost_among_new_shapes():
     fired = []
 

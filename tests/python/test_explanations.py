@@ -5,7 +5,9 @@ import json
 import pickle
 import re
 import subprocess
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -185,6 +187,21 @@ def test_the_report_explains_and_keeps_names_as_text(tmp_path):
     for words in ("address taken", "TakesAddress", "allow_replay", "&lt;script&gt;", "weights"):
         assert words in text
     assert "<script" not in text
+
+
+def test_threads_may_make_the_first_call_of_one_model_together():
+    def call(model, barrier):
+        barrier.wait()
+        return model(x)
+
+    x = torch.ones(1)
+    with budget(None), ThreadPoolExecutor(4) as pool:
+        for _ in range(10):
+            model = nn.Linear(1, 1)
+            model.unused = nn.ModuleList(nn.Identity() for _ in range(3000))
+            barrier = threading.Barrier(4)
+            calls = [pool.submit(call, model, barrier) for _ in range(4)]
+            assert all(torch.equal(one.result(), model(x)) for one in calls)
 
 
 def test_naming_modules_leaves_no_trace_and_does_not_disturb_the_compiler(quick_compiler):

@@ -144,7 +144,7 @@ def _name_tree(root: nn.Module) -> None:
     owner = next((module for _, module in modules if _first_weight_of(module) is not None), None)
     if owner is not None:
         _first_weights[id(root)] = weakref.ref(owner), id(_first_weight_of(owner))
-        del _inner_sites[id(root)]
+        _inner_sites.pop(id(root), None)
         if renames and on_new_weights is not None:
             on_new_weights()
 

@@ -1,5 +1,6 @@
 // The BlockCache of CUDA. Only this folder needs CUDA's headers.
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -38,6 +39,42 @@ void* allocate_raw(CUDAAllocator* allocator, std::size_t size) {
   return allocator->allocate(size).release_context();
 }
 
+// Other libraries share the cache this way, by torch.cuda.caching_allocator_alloc.
+VirtualHook<CUDAAllocator, void*, std::size_t, cudaStream_t> stream_alloc_hook;
+
+void* allocate_for_stream(CUDAAllocator* allocator, std::size_t size, cudaStream_t stream) {
+  const c10::Device id(c10::kCUDA, c10::cuda::current_device());
+  if (Accelerator::supplier_of(id) == nullptr)
+    return stream_alloc_hook.call_original(allocator, size, stream);
+  Accelerator& device = *Accelerator::find(id);
+  const auto bytes = static_cast<Bytes>(size);
+  Device::Claim claim(device, bytes, device.cache().block_bytes(bytes));
+  void* block = stream_alloc_hook.call_original(allocator, size, stream);
+  claim.commit();
+  return block;
+}
+
+// For the methods that bring a CUDA graph's blocks back. They can make no claim, so the blocks are
+// counted at once; see Note [Counting less often].
+template <typename Result, typename... Arguments>
+void count_after(CUDAAllocator& allocator, Result (CUDAAllocator::*method)(Arguments...)) {
+  static VirtualHook<CUDAAllocator, Result, Arguments...> hook;
+  hook.install(allocator, method, [](CUDAAllocator* self, Arguments... arguments) {
+    Result result = hook.call_original(self, std::move(arguments)...);
+    for (c10::DeviceIndex index = 0; index < c10::cuda::device_count(); ++index) {
+      if (Accelerator* device = Accelerator::find({c10::kCUDA, index})) device->bytes_in_use();
+    }
+    return result;
+  });
+}
+
+template <typename Allocator>
+void count_restored_blocks(Allocator& allocator) {
+  count_after(allocator, &Allocator::setCheckpointPoolState);
+  if constexpr (requires { &Allocator::allocateWithAddress; })
+    count_after(allocator, &Allocator::allocateWithAddress);
+}
+
 // cuDNN asks this before it tries out algorithms, to leave out those whose workspace cannot be had.
 VirtualHook<CUDAAllocator, void, c10::DeviceIndex, std::size_t*> cache_info_hook;
 
@@ -57,6 +94,9 @@ class CudaCache final : public BlockCache {
           kCallback, [] { return std::make_unique<MissReporter>(); });
     }
     raw_alloc_hook.install(allocator_, &CUDAAllocator::raw_alloc, &allocate_raw);
+    stream_alloc_hook.install(allocator_, &CUDAAllocator::raw_alloc_with_stream,
+                              &allocate_for_stream);
+    count_restored_blocks(allocator_);
     cache_info_hook.install(allocator_, &CUDAAllocator::cacheInfo, &find_largest_block);
   }
 

@@ -28,13 +28,16 @@ void Census::expect_peak() { credit_ = kMostListsSavedUp * price(); }
 void Census::after_call(engine::Nanos cost) {
   credit_ += cost;
   // Without a cost this is no call, and what was noticed or reserved meanwhile counts too.
-  const Bytes high = std::max(device_.take_high(), cost == 0 ? device_.bytes_in_use() : 0);
+  const Bytes counted = device_.take_high();
+  const Bytes high = std::max(counted, cost == 0 ? device_.bytes_in_use() : 0);
   std::shared_ptr<const Snapshot> taken;
   least_telling_high_ = engine::kNoLimit;
   scopes_.for_each_counting([&](Scope& scope) {
     const Snapshot* last = scope.snapshot.get();
     const Bytes least = last != nullptr ? last->peak - last->peak / 100 : 0;
-    least_telling_high_ = std::min(least_telling_high_, least);
+    // A snapshot's peak may include other threads' claims, which never became allocations.
+    scope.highest_count = std::max(scope.highest_count, counted);
+    least_telling_high_ = std::min({least_telling_high_, least, scope.highest_count});
     if (high < least) return;
     const bool is_far_higher = last == nullptr || high > last->peak + last->peak / 8;
     // Under a limit many moments tie. The one with the least to evict tells the most.

@@ -23,7 +23,7 @@ class Census {
 
   // `cost` is the time of the call that has just ended.
   void after_call(engine::Nanos cost);
-  // As of that call. No lower count of bytes is the peak of any scope, or near it.
+  // With fewer bytes in use, no scope would get a new peak or snapshot. Set by after_call.
   Bytes least_telling_high() const { return least_telling_high_; }
   // Allows a few lists at once, where a peak is likely.
   void expect_peak();
