@@ -15,6 +15,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <system_error>
+#include <utility>
 
 namespace dtr::device {
 
@@ -46,7 +47,7 @@ class VirtualHook {
   }
 
   Result call_original(Class* object, Arguments... arguments) const {
-    return original_(object, arguments...);
+    return original_(object, std::move(arguments)...);
   }
 
  private:
