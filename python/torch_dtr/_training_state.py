@@ -12,6 +12,7 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -200,7 +201,7 @@ def _list_all_objects() -> list[Any]:
 def _of_kind(objects: list[Any], kind: Any) -> Iterator[Any]:
     """isinstance would wake lazy proxies, by asking for their __class__."""
     kinds = {own for own in set(map(type, objects)) if issubclass(own, kind)}
-    return (value for value in objects if type(value) in kinds)
+    return compress(objects, map(kinds.__contains__, map(type, objects)))  # Millions, so in C.
 
 
 def _awaits_initialization(owner: Any) -> bool:

@@ -62,10 +62,8 @@ void enter_module(std::string_view label, int modules) {
 }
 
 bool enter_inner_module(std::string_view label) {
-  runtime::ModulePosition& position = runtime::this_threads_module();
-  if (position.label.empty() || runtime::is_in_backward()) return false;
-  ++position.calls;
-  position.label = label;
+  if (runtime::this_threads_module().label.empty() || runtime::is_in_backward()) return false;
+  enter_module(label, 0);
   return true;
 }
 

@@ -80,8 +80,8 @@ c10::DataPtr Accelerator::take_cached(Bytes bytes) {
   return cache_->take_cached([&] { return allocate(bytes); });
 }
 
-Bytes Accelerator::count_elsewhere() {
-  if (!cache_->take_may_have_changed()) return allocated_;
+std::optional<Bytes> Accelerator::count_elsewhere() {
+  if (!cache_->take_may_have_changed()) return std::nullopt;
   const auto statistics = allocator_.getDeviceStats(id().index());
   reserved_ = statistics.reserved_bytes[kAllPools].current;
   reserved_peak_ = std::max(reserved_peak_, reserved_);
@@ -92,7 +92,7 @@ Bytes Accelerator::count_elsewhere() {
     const std::int64_t failures = growth_of(allocators_failures_, statistics.num_ooms);
     if (failures > own_failures_.exchange(0)) note_failure_shown();
   }
-  return allocated_ = statistics.allocated_bytes[kAllPools].current;
+  return statistics.allocated_bytes[kAllPools].current;
 }
 
 Bytes Accelerator::reserved_bytes() {

@@ -75,7 +75,7 @@ class Accelerator final : public Device {
  private:
   bool allocator_takes_gil() override { return cache_->records_history(); }
   void copy_into(const c10::DataPtr& target, const void* source, Bytes bytes, Bytes padding);
-  Bytes count_elsewhere() override;
+  std::optional<Bytes> count_elsewhere() override;
 
   c10::DeviceAllocator& allocator_;
   c10::impl::VirtualGuardImpl backend_;
@@ -85,7 +85,6 @@ class Accelerator final : public Device {
   Bytes capacity_ = 0;
 
   // As of the last count. Guarded by Device::mutex_.
-  Bytes allocated_ = 0;
   Bytes reserved_ = 0;
   Bytes reserved_peak_ = 0;
   std::int64_t allocators_flushes_ = 0;

@@ -71,7 +71,7 @@ void Device::remove(Bytes bytes) {
 void Device::recount(const std::scoped_lock<std::mutex>& /*of_mutex*/) {
   if (frees_ == Frees::kReported) return;
   const Bytes uncounted = uncounted_ != 0 ? uncounted_.exchange(0) : 0;
-  change_count(count_elsewhere() - count_);
+  if (const auto count = count_elsewhere()) change_count(*count - count_);
   if (uncounted != 0) claimed_ -= uncounted;
 }
 

@@ -139,8 +139,8 @@ class Device {
   // For bytes that exist already. May ask the gate.
   void add(Bytes bytes) { Claim(*this, bytes, bytes).commit(); }
   void remove(Bytes bytes);
-  // The allocator's own count, with Frees::kUnseen.
-  virtual Bytes count_elsewhere() { return count_; }
+  // The allocator's own count, with Frees::kUnseen. Empty if it is as it was the last time.
+  virtual std::optional<Bytes> count_elsewhere() { return std::nullopt; }
   // What the limit leaves, beyond all claims.
   Bytes room() const { return limit_ - count_ - claimed_; }
   void recount(const std::scoped_lock<std::mutex>& /*of_mutex*/);

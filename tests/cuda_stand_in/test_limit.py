@@ -1,11 +1,12 @@
 """The limit on PyTorch's real allocators: exact from the first call, and never ignored."""
 
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from cuda_stand_in import count
+from cuda_stand_in import count, set_card
 from new_process import run_with
 from torch import nn
 
@@ -140,15 +141,7 @@ def test_the_limit_holds_and_evicts_nothing_early_after_calm_steps():
     assert run.stats.peak_bytes == torch.cuda.max_memory_allocated() <= limit
 
 
-@pytest.mark.parametrize("is_crowded", [False, True])
-def test_blocks_that_other_libraries_take_from_the_cache_count(is_crowded):
-    x = torch.empty(16 * MIB, device="cuda")
-    limit = torch.cuda.memory_allocated() + 24 * x.nbytes
-    if is_crowded:  # From then on the allocator reports to us.
-        with dtr.budget(limit):
-            held = [x[: 16 * MIB - 400_000 * i].sin() for i in range(30)]
-            torch.empty(16 * x.numel(), device="cuda")
-        del held
+def take_blocks_as_another_library(x, limit):
     climb(x, 50)
     torch.cuda.reset_peak_memory_stats()
     with dtr.budget(limit, policy="online") as run:
@@ -161,6 +154,61 @@ def test_blocks_that_other_libraries_take_from_the_cache_count(is_crowded):
         for block in blocks:
             torch.cuda.caching_allocator_delete(block)
     assert sum(map(dtr.is_evicted, held)) >= 8
+    assert run.stats.peak_bytes == torch.cuda.max_memory_allocated() <= limit
+
+
+def take_blocks_before_and_after_the_cache_is_crowded():
+    """The first snapshot shows that we have begun to follow the allocator's reports."""
+
+    def is_followed():
+        history = torch.cuda.memory._snapshot()["device_traces"][0]
+        torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+        return "snapshot" in [event["action"] for event in history[:-1]]
+
+    x = torch.empty(16 * MIB, device="cuda")
+    limit = torch.cuda.memory_allocated() + 24 * x.nbytes
+    torch.cuda.memory._record_memory_history(context=None)
+    take_blocks_as_another_library(x, limit)
+    assert not is_followed()
+
+    torch.cuda.empty_cache()
+    set_card(limit + 4 * x.nbytes)
+    with dtr.budget("auto"):
+        held = [x[: 16 * MIB - 400_000 * i].sin() for i in range(30)]
+        torch.empty(16 * x.numel(), device="cuda")
+    del held
+    assert is_followed()
+    set_card(40 * GIB)
+    take_blocks_as_another_library(x, limit)
+
+
+def test_blocks_that_other_libraries_take_from_the_cache_count():
+    folder = str(Path(__file__).parent)
+    done = run_with(
+        f"import sys; sys.path.insert(0, {folder!r}); import test_limit\n"
+        "test_limit.take_blocks_before_and_after_the_cache_is_crowded()"
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_blocks_that_a_graphs_pool_restores_count():
+    x, graph = torch.empty(16 * MIB, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [x.cos() for _ in range(12)]
+    state = torch._C._cuda_getCheckpointState(0, graph.pool())
+    addresses = [result.data_ptr() for result in results]
+    del results
+    limit = torch.cuda.memory_allocated() + 24 * x.nbytes
+    climb(x, 50)
+    torch.cuda.reset_peak_memory_stats()
+    with dtr.budget(limit, policy="online") as run:
+        for count_of_results in (21, 21, 1):
+            climb(x, count_of_results)
+        torch._C._cuda_setCheckpointPoolState(0, state, [], [])
+        held = [x.sin() for _ in range(16)]
+        for address in addresses:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+    assert sum(map(dtr.is_evicted, held)) >= 4
     assert run.stats.peak_bytes == torch.cuda.max_memory_allocated() <= limit
 
 

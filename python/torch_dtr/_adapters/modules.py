@@ -30,7 +30,6 @@ _torch_dtr: Any = sys.modules[__name__]
 enter_inner_site, return_to_site = _C.enter_inner_site, _C.return_to_site
 
 _sites: dict[int, int] = {}  # By the id of a module.
-_inner_sites: dict[int, int] = {}  # The same, of those whose calls need none of _enter's checks.
 _watches: dict[int, weakref.ref[nn.Module]] = {}  # They remove those ids.
 # Of the outermost modules: its owner and its id. swap_tensors refuses a tensor that has a weakref.
 _first_weights: dict[int, tuple[weakref.ref[nn.Module], int]] = {}
@@ -48,7 +47,10 @@ def _call_in_site(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     ours = _torch_dtr
     if ours.is_dynamo_compiling():
         return ours._plain_call(self, *args, **kwargs)
-    outer = ours.enter_inner_site(ours._inner_sites.get(id(self), 0)) or ours._enter(self)
+    key = id(self)
+    needs_checks = key in ours._first_weights
+    outer = ours.enter_inner_site(0 if needs_checks else ours._sites.get(key, 0))
+    outer = outer or ours._enter(self)
     try:
         return ours._plain_call(self, *args, **kwargs)
     finally:
@@ -130,7 +132,6 @@ def _name_tree(root: nn.Module) -> None:
                 f"{path} ({kind})" if path else kind, 0 if path else len(modules)
             )
         _first_weights.pop(key, None)
-        _inner_sites[key] = _sites[key]
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         for weight in (*_own(module, "_parameters"), *_own(module, "_buffers")):
             if isinstance(weight, torch.Tensor):
@@ -144,7 +145,6 @@ def _name_tree(root: nn.Module) -> None:
     owner = next((module for _, module in modules if _first_weight_of(module) is not None), None)
     if owner is not None:
         _first_weights[id(root)] = weakref.ref(owner), id(_first_weight_of(owner))
-        _inner_sites.pop(id(root), None)
         if renames and on_new_weights is not None:
             on_new_weights()
 
@@ -173,5 +173,5 @@ def _own(module: nn.Module, table: str) -> list[Any]:
 
 
 def _forget(key: int) -> None:
-    for table in (_sites, _inner_sites, _watches, _first_weights):
+    for table in (_sites, _watches, _first_weights):
         table.pop(key, None)

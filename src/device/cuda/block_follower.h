@@ -43,13 +43,13 @@ class BlockFollower {
   c10::DeviceIndex device_;
   const BlockCache& cache_;
   std::atomic<bool> is_attached_ = false;
+  std::atomic<bool> has_changed_ = true;
   std::map<Pool, BlockMap> maps_;  // One that is in doubt is dropped.
   std::vector<Report> applying_;
 
   // The allocator reports under its own lock, where we must not take the runtime's.
   std::mutex mutex_;
   std::vector<Report> reports_;
-  std::atomic<bool> has_changed_ = true;
   std::atomic<bool> follows_small_blocks_ = false;  // Few programs ever need that.
   std::atomic<bool> has_dropped_reports_ = false;
 };

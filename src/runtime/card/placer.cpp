@@ -16,7 +16,7 @@ c10::DataPtr Placer::supply(Bytes bytes) {
     if (block) {
       claim.commit_cached();
     } else {
-      block = find_block(bytes);
+      block = serve_cache_miss(bytes);
       claim.commit();
     }
     device::Stopwatch::resume_this_threads();
@@ -50,7 +50,7 @@ c10::DataPtr Placer::take_from_cache(Bytes bytes) {
   return device_.take_cached(bytes);
 }
 
-c10::DataPtr Placer::find_block(Bytes bytes) {
+c10::DataPtr Placer::serve_cache_miss(Bytes bytes) {
   if (!device_.cache().shows_blocks()) return allocate_or_evict(bytes);
   if (const auto lock = device_.lock_for_allocation()) {
     if (c10::DataPtr block = finder_.get(*lock).take_without_growing(bytes)) return block;

@@ -21,7 +21,7 @@ class Placer final : public device::Supplier {
 
  private:
   c10::DataPtr take_from_cache(Bytes bytes);  // Null if it has no block.
-  c10::DataPtr find_block(Bytes bytes);
+  c10::DataPtr serve_cache_miss(Bytes bytes);
   c10::DataPtr allocate_or_evict(Bytes bytes);
 
   device::Accelerator& device_;

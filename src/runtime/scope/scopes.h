@@ -38,7 +38,7 @@ struct Scope {
   int exceptions = std::uncaught_exceptions();        // When the scope was made.
   // For its explanation.
   std::shared_ptr<const Snapshot> snapshot;
-  engine::Bytes highest_count = 0;  // After an allocation, as the census has seen it.
+  engine::Bytes highest_count = 0;  // The most bytes in use that the census has seen.
   std::unordered_map<std::string_view, Explanation::Recomputation> replays;  // By module.
   // Made by dtr::checkpoint. While it lingers, operators on checkpoint tensors are still recorded.
   bool manual = false;
