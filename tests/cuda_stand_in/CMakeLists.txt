@@ -15,4 +15,5 @@ add_test(NAME cuda_stand_in WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
                  tests/python/test_cuda.py tests/python/test_kernels_triton.py tests/cuda_stand_in
                  benchmarks/race tools/gpu_check)
 set(environment DTR_REQUIRE_CUDA=1 OMP_NUM_THREADS=1 PYTHONPATH=${PROJECT_BINARY_DIR}/stage)
-set_tests_properties(cuda_stand_in PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77)
+set_tests_properties(cuda_stand_in PROPERTIES ENVIRONMENT "${environment}" LABELS needs_torch
+                                              SKIP_RETURN_CODE 77)

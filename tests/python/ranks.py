@@ -1,6 +1,7 @@
 """Two ranks under torchrun, which meet through files and talk over loopback."""
 
 import datetime
+import gc
 import json
 import os
 import subprocess
@@ -45,7 +46,9 @@ def run_rank(report):
     mode, folder, rank = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
     store = (folder / f"{mode}.store").as_uri()
     dist.init_process_group("gloo", store, datetime.timedelta(seconds=120), len(RANKS), rank)
+    gc.freeze()  # Or each collection would walk all of torch again.
     (folder / f"{mode}.{rank}.json").write_text(json.dumps(report(mode, folder)))
+    gc.unfreeze()
     dist.destroy_process_group()
 
 

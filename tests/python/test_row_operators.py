@@ -10,6 +10,7 @@ from support import assert_same_bits
 from torch.utils._pytree import tree_map
 
 from tests.operator_sweep.pointwise import compare_by_rows, tagged_operators
+from tests.operator_sweep.snapshots import first_difference, snapshot
 from torch_dtr.testing import tile_everything
 
 aten = torch.ops.aten
@@ -216,10 +217,8 @@ def test_tiles_give_the_bits_of_a_whole_run(name):
         torch.set_num_threads(next(thread_counts))
         x, y = (on_device(make(shape), dtype) for _ in range(2))
         for whole, by_rows in zip(CALLS[name](x, y), CALLS[name](x, y), strict=True):
-            want = call(name, whole)
+            want = snapshot(call(name, whole))
             with tile_everything(device=DEVICE) as run:
-                got = call(name, by_rows)
-                assert_same_bits(got, want)
+                assert not first_difference(want, snapshot(call(name, by_rows)))
             tiled += run.stats.tiled_ops > 0
-            del got
     assert tiled >= len(TYPES)

@@ -21,4 +21,4 @@ else()
 endif()
 add_test(NAME simulated_device WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
          COMMAND ${Python_EXECUTABLE} -m pytest -q -p simulated_device ${tests})
-set_tests_properties(simulated_device PROPERTIES ENVIRONMENT "${environment}")
+set_tests_properties(simulated_device PROPERTIES ENVIRONMENT "${environment}" LABELS needs_torch)
