@@ -24,6 +24,10 @@ planner::Step record(const Trace& trace) {
   return *recorder.finish();
 }
 
+planner::Progress start_of(const planner::Step& step) {
+  return {.first_untracked = step.first_untracked, .next = "op"};
+}
+
 // The recomputation in each step, with the policy acting as it does in a real run.
 Costs trace_costs(std::string_view policy, const Trace& trace) {
   struct Meter final : Probe, Observer {
@@ -161,7 +165,7 @@ TEST_CASE("a plan stands while nothing real changes") {
       planner::Step step = base;
       for (planner::Index i = 0; i < step.size(); ++i) change(step.moments[i].cost, round, i);
       planner::Outcome outcome{kLimit, 1'000'000'000'000, /*evicted=*/true};
-      const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+      const planner::Progress start = start_of(step);
       plans += steps.begin_step(start, kLimit, {});
       if (const auto* known = steps.find_guide(start, nullptr)) {
         outcome = {kLimit, overrun, true, /*had_plan=*/true, known->id()};
@@ -263,7 +267,7 @@ TEST_CASE("a step whose size shows only late changes to the plan that suits it")
 
 TEST_CASE("a plan outlasts a small change of the limit") {
   const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
-  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  const planner::Progress start = start_of(step);
   planner::KnownSteps steps(/*thrifty=*/true);
   for (int round = 0; round < 2; ++round) steps.learn(step, {kLimit, kForever / 2, true});
   REQUIRE(steps.begin_step(start, kLimit, {}) == 1);
@@ -275,7 +279,7 @@ TEST_CASE("a plan outlasts a small change of the limit") {
 
 TEST_CASE("a plan is kept when the search for a new one finds none") {
   const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
-  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  const planner::Progress start = start_of(step);
   const auto just_below = [](Bytes limit) { return limit - limit / 50; };
   Bytes lowest = kLimit;
   while (planner::make_best_plan(step, just_below(lowest), {}, planner::Effort::kFull)) {
@@ -290,7 +294,7 @@ TEST_CASE("a plan is kept when the search for a new one finds none") {
 
 TEST_CASE("limits that take turns each keep their plan") {
   const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
-  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  const planner::Progress start = start_of(step);
   planner::KnownSteps steps(/*thrifty=*/GENERATE(true, false));
   for (int round = 0; round < 6; ++round) {
     for (const Bytes limit : {kLimit, kLimit + kLimit / 4}) {
@@ -331,7 +335,7 @@ TEST_CASE("plans for a limit that is gone make way for new ones") {
 
 TEST_CASE("a plan that offloads is given up if its steps turn out slower") {
   const planner::Step step = record(training_trace({{.unit = 100'000'000}}));
-  const planner::Progress start{.first_untracked = step.first_untracked, .next = "op"};
+  const planner::Progress start = start_of(step);
   const Link link{100'000};
   constexpr Nanos kOnline = 100'000'000'000;
   const bool is_slower = GENERATE(false, true);
@@ -347,6 +351,66 @@ TEST_CASE("a plan that offloads is given up if its steps turn out slower") {
   const Nanos lost = is_slower ? 2 * kOnline : kOnline / 100;
   steps.learn(step, {kLimit, lost, true, true, guide, link, /*wait=*/lost});
   CHECK((guide_that_offloads() == 0) == is_slower);
+}
+
+TEST_CASE("plan makes no plan for a new size that another plan has served, until it comes again") {
+  planner::KnownSteps steps(/*thrifty=*/false);
+  const auto plans_after = [&](Bytes width, std::uint64_t guide) {
+    const planner::Step step = record(training_trace({{.width = width}}));
+    steps.learn(step, {kLimit, kForever / 2, true, guide != 0, guide});
+    return steps.begin_step(start_of(step), kLimit, {});
+  };
+  REQUIRE(plans_after(1000, 0) == 1);
+  const std::uint64_t guide =
+      steps.find_guide(start_of(record(training_trace({{}}))), nullptr)->id();
+  for (const Bytes width : {990, 940, 870}) CHECK(plans_after(width, guide) == 0);
+  CHECK(plans_after(870, guide) == 1);
+}
+
+TEST_CASE("only the first structures are searched for transfers before they have paid for it") {
+  const Link link{100'000};
+  planner::KnownSteps steps(/*thrifty=*/true);
+  // Each sighting earns a third of the search's time.
+  const auto is_searched_after = [&](int blocks) {
+    const planner::Step step = record(training_trace({{.blocks = blocks, .unit = 1000}}));
+    const Nanos wait = planner::planning_time(step, link, planner::Effort::kQuick) * 7 / 10;
+    steps.learn(step, {kLimit, wait, true, false, 0, link, wait});
+    return steps.begin_step(start_of(step), kLimit, link) > 0;
+  };
+  CHECK(is_searched_after(12));
+  CHECK(is_searched_after(13));
+  CHECK_FALSE(is_searched_after(14));
+}
+
+TEST_CASE("steps of ever new sizes do not push out a rare structure that is earning a plan") {
+  const planner::Step rare = record(training_trace({{.blocks = 13}}));
+  planner::KnownSteps steps(/*thrifty=*/true);
+  steps.learn(rare, {kLimit, kForever / 4, true});
+  for (Bytes width = 900; width < 920; ++width)
+    steps.learn(record(training_trace({{.width = width}})), {kLimit, 1000, true});
+  steps.learn(rare, {kLimit, kForever / 4, true});
+  CHECK(steps.begin_step(start_of(rare), kLimit, {}) == 1);
+}
+
+TEST_CASE("a step keeps to a plan that offloads, once that is under way") {
+  const Link link = GENERATE(Link(), Link{100'000});
+  planner::KnownSteps steps(/*thrifty=*/false);
+  const auto plan_for = [&](Bytes width) {
+    const planner::Step step = record(training_trace({{.width = width, .unit = 100'000'000}}));
+    steps.learn(step, {.limit = kLimit, .lost_time = kForever / 2, .evicted = true, .link = link});
+    steps.begin_step(start_of(step), kLimit, link);
+    return steps.find_guide(start_of(step), nullptr);
+  };
+  const planner::KnownStep* wide = plan_for(1000);
+  const planner::KnownStep* narrow = plan_for(900);
+  REQUIRE(wide->useful_plan()->transfers.empty() != link.is_open());
+  const auto guide_after = [&](planner::Index moments) {
+    const planner::Step& step = narrow->step();
+    const planner::Moment& last = step.moments[moments - 1];
+    return steps.find_guide({moments, last.hash, last.made, step.first_untracked, "op"}, wide);
+  };
+  CHECK(guide_after(1) == narrow);
+  CHECK(guide_after(40) == (link.is_open() ? wide : narrow));
 }
 
 TEST_CASE("auto comes to plan a step that follows many which fit") {

@@ -84,6 +84,7 @@ void KnownStep::inherit_from(KnownStep& alike) {
 void KnownStep::count_sighting(const Outcome& outcome) {
   sightings_ = std::min(sightings_ + 1, 2);
   last_cost_ = outcome.lost_time;
+  has_only_followed_ = false;
 }
 
 // Decides whether the step should be planned again, and adds what that would have saved.
@@ -141,6 +142,7 @@ void KnownStep::review_guided(const Step& step, const Outcome& outcome, const Kn
       {least, overrun / kFirstPlanParts, static_cast<Nanos>(share * static_cast<double>(cost))});
   if (has_repeated) step_ = step;
   count_sighting(outcome);
+  has_only_followed_ = !has_repeated;
 }
 
 // Offloading must never make a step slower, whatever its plan has promised.
@@ -156,12 +158,13 @@ void KnownStep::review_as_guide(const Step& step, const Outcome& outcome) {
 
 // It is due even after one sighting, as a step that waits for its transfers loses so much.
 bool KnownStep::is_link_due() const {
-  return credit_ >= planning_time(step_, link_, Effort::kQuick) / kGainOfLink;
+  return credit_ >= planning_time(step_, link_, Effort::kQuick) / (gets_advance_ ? kGainOfLink : 1);
 }
 
 bool KnownStep::should_plan() const {
   if (effort_ == Effort::kFull || online_cost_ == 0) return false;
-  if (!thrifty_ || (awaits_link() && is_link_due())) return true;
+  if (!thrifty_) return !has_only_followed_;
+  if (awaits_link() && is_link_due()) return true;
   // Until then, a plan without transfers comes as early as it would with no link.
   if (sightings_ < 2 || (awaits_link() && effort_)) return false;
   return credit_ >= planning_time(step_, awaits_link() ? Link() : link_, next_effort());

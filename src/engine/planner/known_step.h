@@ -28,7 +28,7 @@ inline double scale_of(Bytes made, Bytes made_by_guide) {
 
 class KnownStep {
  public:
-  // Unless `thrifty`, it is planned fully at the first chance.
+  // Unless `thrifty`, it is planned fully at the first chance, if no other step's plan serves it.
   KnownStep(std::uint64_t id, Step step, Bytes limit, const Link& link, bool thrifty)
       : id_(id), step_(std::move(step)), thrifty_(thrifty), limit_(limit), link_(link) {}
 
@@ -50,6 +50,9 @@ class KnownStep {
   // Inherits the planning credit of a step of the same structure, so that a new size or new
   // optimizer state does not reset it. From another limit or link, only the sightings count.
   void inherit_from(KnownStep& alike);
+  bool has_credit() const { return credit_ > 0; }
+  // Its first search for transfers must then be paid for in full; see is_link_due.
+  void refuse_advance() { gets_advance_ = false; }
 
   // It has run again, as `step`: under its own plan or none, or else under that of `guide`.
   void review(const Step& step, const Outcome& outcome);
@@ -77,6 +80,7 @@ class KnownStep {
   std::uint64_t id_;
   Step step_;
   bool thrifty_;
+  bool gets_advance_ = true;
   int sightings_ = 0;  // Of steps with its structure.
 
   // All below holds for this limit and link.
@@ -89,6 +93,7 @@ class KnownStep {
   std::optional<Effort> effort_;  // Of the last attempt, unless the step has drifted since.
   std::optional<Plan> plan_;
   std::optional<Trial> trial_;
+  bool has_only_followed_ = false;  // It has run just once, and under another step's plan.
   bool has_tried_link_ = false;     // Whether any attempt has searched for transfers.
   bool has_failed_trial_ = false;   // Later plans then leave the link out.
   bool has_tried_in_vain_ = false;  // The last plan for a step of its structure was of no use.

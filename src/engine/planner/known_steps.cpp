@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <tuple>
 #include <utility>
 
 namespace dtr::engine::planner {
@@ -9,7 +10,10 @@ namespace {
 
 constexpr std::size_t kMostSteps = 12;
 constexpr std::size_t kMostPlans = 8;
-// A plan for another limit or link is protected until it has gone unused for so many steps.
+// Past so many plans, a new structure is probably a rare variant, such as a length that needs no
+// padding. Its plan may never repay an advance.
+constexpr std::ptrdiff_t kMostPlansOnAdvance = 2;
+// Credit, and a plan for another limit or link, are protected until unused for so many steps.
 constexpr std::uint64_t kMostIdleSteps = 32;
 // A plan guides steps of so many times its own size.
 constexpr double kLeastScale = 0.7;
@@ -89,17 +93,25 @@ KnownSteps::Entry& KnownSteps::find_or_add(const Step& step, const Outcome& outc
 KnownSteps::Entry& KnownSteps::add(Step step, Bytes limit, const Link& link, KnownStep* alike) {
   Entry added{KnownStep(++last_id_, std::move(step), limit, link, thrifty_), learned_steps_};
   if (alike != nullptr) added.known.inherit_from(*alike);
+  const auto has_plan_here = [&](const Entry& entry) {
+    return entry.known.useful_plan() != nullptr && entry.known.runs_under(limit, link);
+  };
+  if (std::ranges::count_if(entries_, has_plan_here) >= kMostPlansOnAdvance)
+    added.known.refuse_advance();
   if (entries_.size() == kMostSteps) {
-    // Steps of ever new sizes must not push out the plans that they follow.
+    // Steps of ever new sizes must not push out the plans that they follow, nor the credit that a
+    // rarer structure is saving up.
+    const auto is_recent = [&](const Entry& entry) {
+      return learned_steps_ - entry.last_use <= kMostIdleSteps;
+    };
     const auto has_plan = [&](const Entry& entry) {
-      return entry.known.useful_plan() != nullptr &&
-             (entry.known.runs_under(limit, link) ||
-              learned_steps_ - entry.last_use <= kMostIdleSteps);
+      return has_plan_here(entry) || (entry.known.useful_plan() != nullptr && is_recent(entry));
     };
     const bool drops_a_plan =
         std::cmp_greater(std::ranges::count_if(entries_, has_plan), kMostPlans);
     entries_.erase(std::ranges::min_element(entries_, {}, [&](const Entry& entry) {
-      return std::pair(has_plan(entry) != drops_a_plan, entry.last_use);
+      const bool is_saving_up = !has_plan(entry) && entry.known.has_credit() && is_recent(entry);
+      return std::tuple(has_plan(entry) != drops_a_plan, is_saving_up, entry.last_use);
     }));
   }
   return entries_.emplace_front(std::move(added));
@@ -171,6 +183,12 @@ std::optional<double> KnownSteps::misfit(const KnownStep& known, const Progress&
 }
 
 const KnownStep* KnownSteps::find_guide(const Progress& progress, const KnownStep* present) const {
+  // A plan with transfers has soon sent away what another counts on, so it stays while it fits.
+  constexpr Index kPartsBeforeItStays = 64;
+  if (present != nullptr && progress.moments > present->step().size() / kPartsBeforeItStays &&
+      misfit(*present, progress) && !present->useful_plan()->transfers.empty()) {
+    return present;
+  }
   // Changing guides takes time, and the prediction is all that tells two of one size apart.
   constexpr double kBonusOfPresent = 0.02;
   constexpr double kBonusOfPredicted = 0.01;
