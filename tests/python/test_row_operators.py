@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from device_values import note_comparison
 from support import assert_same_bits
 from torch.utils._pytree import tree_map
 
@@ -210,6 +211,7 @@ def test_a_write_does_not_change_what_its_later_tiles_are_made_from():
 
 @pytest.mark.parametrize("name", CALLS)
 def test_tiles_give_the_bits_of_a_whole_run(name):
+    note_comparison()
     torch.manual_seed(0)
     tiled = 0
     thread_counts = itertools.cycle([1, 2, 3] if DEVICE.type == "cpu" else [1])
