@@ -3,6 +3,7 @@
 #include "checkpoint_tensor/kernel_scope.h"
 #include "runtime/runtime.h"
 #include "runtime/scope/autograd_clock.h"
+#include "runtime/scope/interception.h"
 
 namespace dtr::overloads {
 namespace {
@@ -37,6 +38,8 @@ void run_call(Call& call) {
     if (Runtime* runtime = Runtime::find_active(lock, *device)) {
       runtime->run(call);
       if (evict_after_every_call > 0) runtime->storages().evict_all();
+      // The call may have ended the lingering; see Note [Lingering].
+      if (!Runtime::any_active()) runtime::stop_intercepting();
       return;
     }
   }

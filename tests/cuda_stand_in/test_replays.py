@@ -54,6 +54,23 @@ def test_cudnn_benchmark_does_not_choose_again(backward_after_the_block):
             read_in_a_backward_pass(y)
     assert engines(again) == engines(first)[-1:] == ["engine=0"]
     del y
+    torch.cuda.synchronize()
+    x.sum()
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_autograd_gets_its_threads_back_from_the_operator_that_ends_the_last_check():
+    conv, x = convolution()
+    square = torch.empty(8192, 8192, device="cuda")
+    with dtr.budget("8GiB"):
+        y = conv(x)
+        assert dtr.evict(y)
+    assert not torch.autograd.is_multithreading_enabled()
+    for _ in range(8):  # They hold up the check of the replay's inputs.
+        square @ square
+    read_in_a_backward_pass(y)
+    del y
+    torch.cuda.synchronize()
     x.sum()
     assert torch.autograd.is_multithreading_enabled()
 
